@@ -1,0 +1,25 @@
+PYTHON ?= python3
+# For a GPU or a TPU: make run EXTRAS=dev,cuda12 (or dev,tpu)
+EXTRAS ?= dev
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(EXTRAS)
+
+.PHONY: install run test lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+run: install
+	$(BIN)/python -m cljax.main --config configs/tarc.py
+
+test: install
+	$(BIN)/python -m pytest -q --numprocesses 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,58 @@
+"""The command line: flags in, one library call, exit code out."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import cljax
+from cljax.cli import listing, train
+from cljax.cli.arguments import Parser, split_overrides
+from cljax.errors import CljaxError, UserError, unknown
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _configure_logging()
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except CljaxError as error:
+        print(f"cljax: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("cljax: Interrupted. What was saved before is whole.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    parser = Parser(prog="cljax", description="Continual learning for image classifiers.")
+    parser.add_argument("--version", action="version", version=f"cljax {cljax.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (train, listing):
+        module.add_commands(commands)
+    if not argv:
+        raise UserError("Name a command, such as: cljax train --config tarc. See cljax --help.")
+    if argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
+        argv = ["train", *argv]
+    elif not argv[0].startswith("-") and argv[0] not in commands.choices:
+        raise unknown("command", argv[0], commands.choices)
+    argv, overrides = split_overrides(argv)
+    arguments = parser.parse_args(argv)
+    if overrides and not hasattr(arguments, "config"):
+        raise UserError(f"cljax {argv[0]} takes no --config.{next(iter(overrides))}. Drop it.")
+    arguments.overrides = overrides
+    arguments.command(arguments)
+
+
+def _configure_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("cljax: %(message)s"))
+    logger = logging.getLogger("cljax")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    # Orbax logs each failure with a traceback before raising it, and cljax reports it anyway.
+    logging.getLogger("absl").disabled = True

@@ -1,0 +1,125 @@
+"""Every config field, with its default and the values that it accepts."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    default: Any
+    kind: type
+    expected: str
+    accepts: Callable[[Any], bool] = lambda value: True
+
+
+def whole(default: int, least: int = 1, most: int = 2**31 - 1) -> Field:
+    expected = f"a whole number from {least} to {most}"
+    return Field(default, int, expected, lambda value: least <= value <= most)
+
+
+def positive(default: float | None) -> Field:
+    return Field(default, float, "a number above 0", lambda value: 0 < value < math.inf)
+
+
+def weight(default: float) -> Field:
+    return Field(default, float, "a number of at least 0", lambda value: 0 <= value < math.inf)
+
+
+def share(default: float) -> Field:
+    return Field(default, float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def fraction(default: float) -> Field:
+    return Field(default, float, "a number from 0 to below 1", lambda value: 0 <= value < 1)
+
+
+def switch(default: bool) -> Field:
+    return Field(default, bool, "True or False")
+
+
+def text(default: str = "") -> Field:
+    return Field(default, str, "text")
+
+
+def choice(default: Any, *others: Any) -> Field:
+    options = (default, *others)
+    expected = "one of " + ", ".join(map(str, options))
+    return Field(default, type(default), expected, lambda value: value in options)
+
+
+def sizes(*default: int) -> Field:
+    def accepts(values: tuple[Any, ...]) -> bool:
+        return all(type(value) is int and value > 0 for value in values)
+
+    return Field(default, tuple, "whole numbers above 0, such as (4,2,2)", accepts)
+
+
+def rates(*default: float) -> Field:
+    def accepts(values: tuple[Any, ...]) -> bool:
+        return all(type(value) in (int, float) and 0 < value < math.inf for value in values)
+
+    return Field(default, tuple, "numbers above 0, such as (0.1,1)", accepts)
+
+
+FIELDS: dict[str, Field] = {
+    "benchmark": text("sample"),
+    "seed": whole(0, least=0),
+    "data.source": text("mnist_sample"),
+    "data.test_source": text(),
+    "data.test_fraction": fraction(0.2),
+    "data.validation_fraction": fraction(0.0),
+    "data.image_size": whole(0, least=0, most=1024),
+    "data.channels": choice(0, 1, 3),
+    "data.class_list": text(),
+    "data.skip_unreadable": switch(False),
+    "scenario.kind": choice("split", "rotated", "permuted", "mnist360"),
+    "scenario.num_tasks": whole(5, most=10_000),
+    "scenario.classes_per_task": sizes(),
+    "scenario.class_order": Field((), tuple, "class names or indices, such as (3,1,0,2)"),
+    "scenario.shuffle_classes": switch(False),
+    "model.name": choice("mlp", "resnet18"),
+    "model.hidden": sizes(100, 100),
+    "model.width": whole(64, most=1024),
+    "model.use_bias": switch(True),
+    "model.standardize": switch(False),
+    "model.dtype": choice("float32", "bfloat16"),
+    "train.epochs": positive(1.0),
+    "train.batch_size": whole(32, most=65_536),
+    "train.learning_rate": positive(None),
+    "train.augment": switch(False),
+    "train.max_steps": whole(0, least=0),
+    "method.name": text("er"),
+    # The `run` section says how to compute, not what, so a resumed run may change it.
+    "run.checkpoint_seconds": weight(300.0),
+    "run.log_steps": whole(200, most=100_000),
+    "run.eval_batch_size": whole(200, most=65_536),
+    "run.resident_mb": whole(512, least=0),
+    "run.devices": whole(0, least=0),
+}
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`, and lists into tuples."""
+
+    def walk() -> Iterator[tuple[str, Any]]:
+        for key, value in nested.items():
+            if hasattr(value, "items"):
+                yield from flatten(value, f"{prefix}{key}.").items()
+            else:
+                yield prefix + key, tuple(value) if isinstance(value, list) else value
+
+    return dict(walk())
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    nested: dict[str, Any] = {}
+    for path, value in flat.items():
+        *sections, key = path.split(".")
+        section = nested
+        for name in sections:
+            section = section.setdefault(name, {})
+        section[key] = value
+    return nested

@@ -1,0 +1,50 @@
+"""The TARC paper's networks, budgets and rates, shared by the methods that it compares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_MLP = {"model.name": "mlp", "run.eval_batch_size": 2000}
+_DOMAIN = _MLP | {"train.batch_size": 128, "method.replay_batch_size": 128, "method.gamma": 0.6}
+_RESNET = {
+    "model.name": "resnet18",
+    "model.standardize": True,
+    "train.augment": True,
+    "train.epochs": 50.0,
+}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "sample": _DOMAIN | {"train.epochs": 5.0, "method.gamma": 0.2},
+    "rot_mnist": _DOMAIN,
+    "perm_mnist": _DOMAIN,
+    "split_mnist": _MLP
+    | {"train.batch_size": 10, "method.replay_batch_size": 10, "method.gamma": 0.6},
+    "mnist360": _MLP | {"method.replay_batch_size": 16, "method.gamma": 0.5},
+    "stl10": _RESNET | {"train.epochs": 100.0, "run.eval_batch_size": 32},
+    "tiny_imagenet": _RESNET | {"train.epochs": 100.0, "run.eval_batch_size": 64},
+}
+
+
+def settings(method: str, benchmark: str) -> dict[str, Any]:
+    fields = dict(_SETTINGS.get(benchmark, _RESNET))
+    if method == "tarc" and benchmark != "mnist360":
+        fields.setdefault("train.epochs", 2.0)  # one epoch for each stage
+    return fields
+
+
+def learning_rate(config: Mapping[str, Any]) -> float:
+    """Returns the SGD rate for a flat config. It depends on the base and on the buffer's size."""
+    method = config.get("method.base", config["method.name"])
+    buffer_size = config.get("method.buffer_size")
+    without_memory = method in ("sgd", "joint")
+    match config["benchmark"]:
+        case "sample" | "rot_mnist" | "perm_mnist":
+            return 0.1 if method in ("oewc", "si") else 0.2
+        case "mnist360":
+            return 0.1 if without_memory else 0.2
+        case "split_mnist" if method == "er":
+            return 0.01 if buffer_size == 200 else 0.1
+        case "split_mnist":
+            return 0.03
+        case "stl10" | "tiny_imagenet" if without_memory or buffer_size == 500:
+            return 0.03
+        case _:
+            return 0.1

@@ -1,0 +1,120 @@
+"""The four types that the loop and every method share."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+
+PyTree = Any
+Metrics = dict[str, jax.Array]
+
+
+class Replaceable:
+    """Gives a frozen dataclass `replace`."""
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State(Replaceable):
+    """Everything that changes in training.
+
+    Attributes:
+      params: the network's parameters.
+      batch_stats: BatchNorm's running statistics.
+      optimizers: Optax states by name.
+      memory: what the method keeps, by name: a buffer, importances, projectors.
+      task: int32 [], the index of the current task. The loop sets it, and the next two.
+      seen_classes: bool [classes], the classes of this task and of all earlier ones.
+      task_classes: bool [classes], the classes of this task.
+    """
+
+    params: PyTree
+    batch_stats: PyTree
+    optimizers: dict[str, PyTree]
+    memory: dict[str, PyTree]
+    task: jax.Array
+    seen_classes: jax.Array
+    task_classes: jax.Array
+
+    def with_memory(self, **entries: PyTree) -> Self:
+        return self.replace(memory={**self.memory, **entries})
+
+    def with_optimizers(self, **entries: PyTree) -> Self:
+        return self.replace(optimizers={**self.optimizers, **entries})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch(Replaceable):
+    """The input of one step. An epoch's last batch is padded to full size and masked.
+
+    Attributes:
+      images: uint8 [B, H, W, C].
+      labels: int32 [B].
+      mask: bool [B], false for padding.
+      ids: int32 [B], each image's row in its data set.
+      epoch: int32 [], counted from 0 within the stage.
+      progress: float32 [], the share of the stage's steps that came before this one.
+    """
+
+    images: jax.Array
+    labels: jax.Array
+    mask: jax.Array
+    ids: jax.Array
+    epoch: jax.Array
+    progress: jax.Array
+
+
+Step = Callable[[State, Batch, jax.Array], tuple[State, Metrics]]
+Hook = Callable[[State, jax.Array], State]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage(Replaceable):
+    """Some passes over a task's training data with one pure step.
+
+    Attributes:
+      name: identifies the stage in logs, in its random keys and in the compilation cache, so
+        stages of one name must have the same functions.
+      epochs: the length, in passes over the task. May be a fraction.
+      step: `(state, batch, key) -> (state, scalar metrics)`.
+      begin: `(state, key) -> state`, applied before the first step.
+      end: likewise, after the last step.
+      diagnostics: `state -> scalar metrics` that cost too much to take at every step.
+      start: where in the first pass to begin. Stages use it to share one pass over a stream.
+    """
+
+    name: str
+    epochs: float
+    step: Step
+    begin: Hook | None = None
+    end: Hook | None = None
+    diagnostics: Callable[[State], Metrics] | None = None
+    start: float = 0.0
+
+
+def unchanged(state: State) -> State:
+    return state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method(Replaceable):
+    """A continual-learning method, as a value. All functions but `stages` are compiled.
+
+    Attributes:
+      init: `key -> state`.
+      stages: `task index -> stages`, run in order.
+      predict: `(state, uint8 images [B, H, W, C]) -> logits [B, classes]`.
+      end_task: `state -> state`, applied after a task's stages and before its evaluation.
+      pools_tasks: whether the method gets all tasks' training data at once, shuffled.
+    """
+
+    init: Callable[[jax.Array], State]
+    stages: Callable[[int], Sequence[Stage]]
+    predict: Callable[[State, jax.Array], jax.Array]
+    end_task: Callable[[State], State] = unchanged
+    pools_tasks: bool = False

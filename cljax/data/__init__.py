@@ -1,0 +1,1 @@
+"""Sources (files to arrays), scenarios (arrays to tasks) and augmentations."""

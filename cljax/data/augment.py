@@ -1,0 +1,133 @@
+"""Augmentations of whole batches [B, H, W, C] on the device. Each image gets its own draw."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+_CROP_AREA = (0.08, 1.0)
+_CROP_LOG_ASPECT = math.log(4 / 3)
+_CROP_ATTEMPTS = 10
+_JITTER, _HUE_JITTER = 0.8, 0.2
+_JITTER_PROBABILITY, _GREY_PROBABILITY = 0.8, 0.2
+
+
+def to_float(images: jax.Array) -> jax.Array:
+    """Maps uint8 to float32 in [0, 1]."""
+    return images.astype(jnp.float32) * (1 / 255)
+
+
+def _per_image(values: jax.Array) -> jax.Array:
+    return values[:, None, None, None]
+
+
+def turn(images: jax.Array, turns: jax.Array) -> jax.Array:
+    """Turns each square image anticlockwise by `turns` [B] quarter turns, as `np.rot90` does."""
+    images = jnp.where(_per_image(turns % 2 == 1), jnp.rot90(images, axes=(1, 2)), images)
+    return jnp.where(_per_image(turns >= 2), images[:, ::-1, ::-1], images)
+
+
+def random_turns(images: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the images turned by random multiples of 90°, and those multiples."""
+    turns = (jax.random.bits(key, (len(images),)) % 4).astype(jnp.int32)
+    return turn(images, turns), turns
+
+
+def crop_and_flip(images: jax.Array, key: jax.Array, padding: int = 4) -> jax.Array:
+    """Shifts each image by up to `padding` pixels over a black border, and mirrors half of them."""
+    shift_key, flip_key = jax.random.split(key)
+    corners = jax.random.randint(shift_key, (len(images), 2), 0, 2 * padding + 1)
+    padded = jnp.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+
+    def crop(image: jax.Array, corner: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(image, (corner[0], corner[1], 0), images.shape[1:])
+
+    cropped = jax.vmap(crop)(padded, corners)
+    mirrored = jax.random.bernoulli(flip_key, shape=(len(images),))
+    return jnp.where(_per_image(mirrored), cropped[:, :, ::-1], cropped)
+
+
+def _interpolate_rows(images: jax.Array, positions: jax.Array) -> jax.Array:
+    """Reads each image's rows at fractional `positions` [B, H]."""
+    above = positions.astype(jnp.int32)
+    below = jnp.minimum(above + 1, images.shape[1] - 1)
+    take = jax.vmap(lambda image, rows: image.at[rows].get(mode="promise_in_bounds"))
+    weight = (positions - above)[:, :, None, None]
+    return take(images, above) * (1 - weight) + take(images, below) * weight
+
+
+def resized_crop(images: jax.Array, boxes: jax.Array, mirrored: jax.Array) -> jax.Array:
+    """Scales `boxes` [B, 4] of (top, left, height, width) pixels to full size, bilinearly."""
+
+    def positions(start: jax.Array, length: jax.Array, size: int) -> jax.Array:
+        within = (jnp.arange(size) + 0.5) * (length[:, None] / size) - 0.5
+        return start[:, None] + jnp.clip(within, 0, length[:, None] - 1)
+
+    top, left, height, width = boxes.T
+    rows = positions(top, height, images.shape[1])
+    columns = positions(left, width, images.shape[2])
+    columns = jnp.where(mirrored[:, None], columns[:, ::-1], columns)
+    # Whole rows gather fast. The barrier keeps XLA from merging both passes into a slow one.
+    transposed = jax.lax.optimization_barrier(_interpolate_rows(images, rows).swapaxes(1, 2))
+    return _interpolate_rows(transposed, columns).swapaxes(1, 2)
+
+
+def random_boxes(draws: jax.Array, height: int, width: int) -> jax.Array:
+    """Turns uniform `draws` [B, 22] into boxes of area 0.08 to 1 and aspect 3/4 to 4/3.
+
+    The first of ten attempts that fits is taken, or else the whole image.
+    """
+    area_draws, aspect_draws = jnp.split(draws[:, 2:], 2, axis=1)
+    areas = height * width * (_CROP_AREA[0] + area_draws * (_CROP_AREA[1] - _CROP_AREA[0]))
+    aspects = jnp.exp((2 * aspect_draws - 1) * _CROP_LOG_ASPECT)
+    attempts = jnp.round(jnp.sqrt(jnp.stack([areas / aspects, areas * aspects], axis=-1)))
+    full = jnp.array([height, width], jnp.float32)
+    fits = ((attempts >= 1) & (attempts <= full)).all(axis=-1)
+    first = jnp.take_along_axis(attempts, fits.argmax(axis=1)[:, None, None], axis=1)[:, 0]
+    sizes = jnp.where(fits.any(axis=1, keepdims=True), first, full)
+    return jnp.concatenate([jnp.floor(draws[:, :2] * (full - sizes + 1)), sizes], axis=1)
+
+
+def grey(images: jax.Array) -> jax.Array:
+    """The luma [B, H, W, 1] of RGB images, after ITU-R BT.601."""
+    return 0.299 * images[..., :1] + 0.587 * images[..., 1:2] + 0.114 * images[..., 2:]
+
+
+def shift_hue(images: jax.Array, shifts: jax.Array) -> jax.Array:
+    """Adds `shifts` [B], in whole turns, to the HSV hue of RGB images."""
+    red, green, blue = jnp.split(images, 3, axis=-1)
+    value = images.max(axis=-1, keepdims=True)
+    chroma = value - images.min(axis=-1, keepdims=True)
+    scale = 1 / jnp.maximum(chroma, 1e-8)
+    sixths = jnp.select(
+        [value == red, value == green],
+        [(green - blue) * scale, (blue - red) * scale + 2],
+        (red - green) * scale + 4,
+    )
+    phase = (sixths + 6 * _per_image(shifts) + jnp.array([5, 3, 1])) % 6
+    return value - chroma * jnp.clip(jnp.minimum(phase, 4 - phase), 0, 1)
+
+
+def distort_colour(images: jax.Array, key: jax.Array) -> jax.Array:
+    """SimCLR's colour jitter with probability 0.8, then greyscale with probability 0.2."""
+    draws = jax.random.uniform(key, (6, len(images)))
+    brightness, contrast, saturation = 1 + _JITTER * (2 * draws[:3] - 1)
+
+    def blend(image: jax.Array, other: jax.Array | float, factor: jax.Array) -> jax.Array:
+        return jnp.clip(other + _per_image(factor) * (image - other), 0, 1)
+
+    jittered = blend(images, 0.0, brightness)
+    jittered = blend(jittered, grey(jittered).mean(axis=(1, 2), keepdims=True), contrast)
+    jittered = blend(jittered, grey(jittered), saturation)
+    jittered = shift_hue(jittered, _HUE_JITTER * (2 * draws[3] - 1))
+    images = jnp.where(_per_image(draws[4] < _JITTER_PROBABILITY), jittered, images)
+    return jnp.where(_per_image(draws[5] < _GREY_PROBABILITY), grey(images), images)
+
+
+def contrastive_view(images: jax.Array, key: jax.Array) -> jax.Array:
+    """A random resized crop, a flip and, for RGB, colour distortion, of floats in [0, 1]."""
+    crop_key, colour_key = jax.random.split(key)
+    size, height, width, channels = images.shape
+    draws = jax.random.uniform(crop_key, (size, 3 + 2 * _CROP_ATTEMPTS))
+    view = resized_crop(images, random_boxes(draws[:, 1:], height, width), draws[:, 0] < 0.5)
+    return distort_colour(view, colour_key) if channels == 3 else view

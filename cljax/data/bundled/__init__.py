@@ -1,0 +1,1 @@
+"""Files that ship with the package. NOTICE.md has their credits and licences."""

@@ -1,0 +1,179 @@
+"""Decodes a split once into a file of raw pixels, from which any rows can be read."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import filelock
+import numpy as np
+import platformdirs
+from tqdm import tqdm
+
+from cljax.data.images import ImageFormat, UnreadableImage, check_header, choose_format, decode
+from cljax.data.readers import Item, Split, check_class_count, natural_order
+from cljax.data.sources import reading
+from cljax.errors import CljaxError, UserError
+
+_DECODER_VERSION = 1  # raise it whenever the same files would give other pixels or labels
+_ITEMS_AT_ONCE = 256
+_SKIP_HINT = "Mend or remove it, or skip such files: --skip-unreadable (data.skip_unreadable)."
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoded:
+    """A split's pixels on disk.
+
+    Attributes:
+      labels: the class name of each image.
+      class_names: those that occur, in the source's order or else in natural order.
+      digests: uint64 [N], a hash of each image's pixels and label.
+    """
+
+    pixels: Path
+    image_format: ImageFormat
+    labels: Sequence[str]
+    class_names: Sequence[str]
+    digests: np.ndarray
+
+    def load(self) -> np.ndarray:
+        return np.fromfile(self.pixels, np.uint8).reshape(-1, *self.image_format.shape)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """Reads rather than maps the file, so that memory use does not grow with it."""
+        images = np.empty((len(rows), *self.image_format.shape), np.uint8)
+        with self.pixels.open("rb", buffering=0) as file:
+            for image, row in zip(images, rows.tolist(), strict=True):
+                file.seek(row * image.size)
+                file.readinto(image.data)
+        return images
+
+
+def cache_dir() -> Path:
+    folder = os.environ.get("CLJAX_CACHE_DIR") or platformdirs.user_cache_path("cljax")
+    return Path(folder).expanduser()
+
+
+def decoded(
+    split: Split, wanted: ImageFormat, skip_unreadable: bool = False, cache: Path | None = None
+) -> Decoded:
+    """Returns the split from the cache, decoding it first if it is not there or has changed."""
+    folder = (cache or cache_dir() / "decoded") / _key(split, wanted, skip_unreadable)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            with contextlib.suppress(FileNotFoundError, ValueError, EOFError):
+                return _open_entry(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                _write_entry(split, wanted, skip_unreadable, folder)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+            return _open_entry(folder)
+    except OSError as error:
+        raise CljaxError(
+            f"Cannot write decoded images to {folder.parent}: {error.strerror}. "
+            "Make room there, or set CLJAX_CACHE_DIR."
+        ) from error
+
+
+def _key(split: Split, *options: object) -> str:
+    key = hashlib.sha256(repr((_DECODER_VERSION, split.name, options)).encode())
+    with reading(split.name):
+        key.update(repr(split.class_names()).encode())
+    for path in split.files:
+        status = path.stat() if path.exists() else None
+        # The change time also catches a file that was replaced with its old date kept.
+        stamp = status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        key.update(repr((os.path.abspath(path), stamp)).encode())
+    return key.hexdigest()[:24]
+
+
+def _open_entry(folder: Path) -> Decoded:
+    index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
+    image_format, pixels = ImageFormat(**index["format"]), folder / "pixels"
+    if pixels.stat().st_size != len(index["labels"]) * math.prod(image_format.shape):
+        raise ValueError("the cached pixels are truncated")
+    for message in index["skipped"]:
+        logger.warning("%s Skipped.", message)
+    digests = np.load(folder / "digests.npy")
+    return Decoded(pixels, image_format, index["labels"], index["class_names"], digests)
+
+
+def _items(split: Split) -> Iterator[Item]:
+    with reading(split.name):
+        yield from split.items()
+
+
+def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folder: Path) -> None:
+    labels, digests, skipped = [], bytearray(), list[str]()
+    try:
+        if not skip_unreadable:
+            # Headers are quick, so a missing or huge file is named before the long decoding.
+            for item in itertools.takewhile(
+                lambda item: isinstance(item.content, Path), _items(split)
+            ):
+                check_header(item)
+        image_format = choose_format(_items(split), wanted)
+        with (folder / "pixels").open("wb") as file:
+            for item, pixels in decode_all(
+                _items(split), image_format, skipped if skip_unreadable else None
+            ):
+                data = pixels.tobytes()
+                file.write(data)
+                labels.append(item.label)
+                digests += hashlib.sha256(data + os.fsencode(item.label)).digest()[:8]
+    except UnreadableImage as error:
+        raise UnreadableImage(f"{error}\n{_SKIP_HINT}") from error
+    present = set(labels)
+    if not present:
+        raise UserError(f"{split.name} holds no readable image. Check that it is the right one.")
+    check_class_count(len(present), split.name)
+    class_names = [
+        name for name in split.class_names() or natural_order(present) if name in present
+    ]
+    np.save(folder / "digests.npy", np.frombuffer(digests, "<u8"))
+    index = {
+        "format": dataclasses.asdict(image_format),
+        "labels": labels,
+        "class_names": class_names,
+        "skipped": skipped,
+    }
+    # Written last: an entry without a whole index counts as absent.
+    (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
+
+
+def decode_all(
+    items: Iterable[Item], image_format: ImageFormat, skipped: list[str] | None = None
+) -> Iterator[tuple[Item, np.ndarray]]:
+    """Decodes in threads, in order. Given `skipped`, unreadable images are noted there."""
+
+    def attempt(item: Item) -> np.ndarray | UnreadableImage:
+        try:
+            return decode(item, image_format)
+        except UnreadableImage as error:
+            return error
+
+    remaining = iter(tqdm(items, "Reading", unit=" images", leave=False, disable=None, delay=1))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
+        while group := list(itertools.islice(remaining, _ITEMS_AT_ONCE)):
+            apply = map if isinstance(group[0].content, np.ndarray) else threads.map
+            for item, result in zip(group, apply(attempt, group), strict=True):
+                if not isinstance(result, UnreadableImage):
+                    yield item, result
+                elif skipped is None:
+                    raise result
+                else:
+                    skipped.append(str(result))

@@ -1,0 +1,87 @@
+"""From `config.data` to training and held-out examples."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from cljax.data.cache import Decoded, decoded
+from cljax.data.examples import Examples, hold_out
+from cljax.data.images import ImageFormat
+from cljax.data.readers import clean_label
+from cljax.data.readers.table import read_text
+from cljax.data.sources import bundled, open_source, reading
+from cljax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """`test` is the validation split when the config asks for one; `record` says which."""
+
+    train: Examples
+    test: Examples
+    class_names: Sequence[str]
+    image_format: ImageFormat
+    record: dict[str, Any]
+
+
+def as_examples(split: Decoded, class_names: Sequence[str], resident_mb: int) -> Examples:
+    """Returns the images of those classes, held in memory if they fit into `resident_mb`."""
+    index = {name: label for label, name in enumerate(class_names)}
+    labels = np.array([index.get(name, -1) for name in split.labels], np.int32)
+    ids = np.arange(len(labels), dtype=np.int32)
+    examples = Examples(split.read, labels, ids, split.image_format.shape)
+    if examples.nbytes <= resident_mb * 2**20:
+        examples = Examples.from_arrays(split.load(), labels)
+    return examples.select(np.flatnonzero(labels >= 0))
+
+
+def load_dataset(data: ConfigDict, wanted: ImageFormat, resident_mb: int) -> Dataset:
+    listed = read_class_list(data.class_list) if data.class_list else []
+    train_split, test_split = open_source(data.source, listed)
+    if data.test_source:
+        other = open_source(data.test_source, listed)
+        test_split = other.test or other.train
+    parts = [decoded(train_split, wanted, data.skip_unreadable)]
+    class_names = listed or parts[0].class_names
+    if absent := sorted(set(class_names) - set(parts[0].class_names)):
+        raise UserError(f"{data.source} has no class {absent[0]!r}. Correct data.class_list.")
+    train = as_examples(parts[0], class_names, resident_mb)
+    if test_split is None:
+        if not data.test_fraction:
+            raise UserError(f"{data.source} has no test split. Set data.test_fraction above 0.")
+        train, test = hold_out(train, data.test_fraction)
+    if data.validation_fraction:  # the test images are then not even decoded
+        train, test = hold_out(train, data.validation_fraction)
+    elif test_split is not None:
+        parts.append(decoded(test_split, parts[0].image_format, data.skip_unreadable))
+        if not listed and (extra := sorted(set(parts[1].class_names) - set(class_names))):
+            raise UserError(
+                f"The class {extra[0]!r} has test images but no training images. "
+                "Check its spelling, or choose classes with data.class_list."
+            )
+        test = as_examples(parts[1], class_names, resident_mb)
+    content = b"".join(part.digests.tobytes() for part in parts) + repr(list(class_names)).encode()
+    record = {
+        "source": data.source,
+        "fingerprint": hashlib.sha256(content).hexdigest()[:16],
+        "scored_on": "validation" if data.validation_fraction else "test",
+        "image_shape": list(train.image_shape),
+        "train_size": len(train),
+        "test_size": len(test),
+    }
+    return Dataset(train, test, class_names, parts[0].image_format, record)
+
+
+def read_class_list(name: str) -> list[str]:
+    """Reads one class name a line, from a file or from the bundled `imagenet100`."""
+    path = bundled("imagenet100.txt") if name == "imagenet100" else Path(name).expanduser()
+    with reading(str(path)):
+        names = [clean_label(line) for line in read_text(path).splitlines() if line.strip()]
+    if not names or len(set(names)) < len(names):
+        raise UserError(f"{path} must name each class once, one on each line.")
+    return names

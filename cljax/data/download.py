@@ -1,0 +1,79 @@
+"""Fetches the benchmarks' data sets from their publishers."""
+
+import shutil
+from pathlib import Path
+
+import pooch
+
+from cljax.errors import UserError
+
+_MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+_FASHION = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
+_CIFAR = "https://www.cs.toronto.edu/~kriz/"
+_SVHN = "http://ufldl.stanford.edu/housenumbers/"
+
+# Each data set's addresses, with the MD5 sums of the files there.
+DOWNLOADS: dict[str, dict[str, str]] = {
+    "mnist": {
+        _MNIST + "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        _MNIST + "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+        _MNIST + "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+        _MNIST + "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+    },
+    "fashion_mnist": {
+        _FASHION + "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        _FASHION + "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+        _FASHION + "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+        _FASHION + "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+    },
+    "cifar10": {_CIFAR + "cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
+    "cifar100": {_CIFAR + "cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
+    "svhn": {
+        _SVHN + "train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373",
+        _SVHN + "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3",
+    },
+    "stl10": {
+        "http://ai.stanford.edu/~acoates/stl10/stl10_binary.tar.gz": (
+            "91f7769df0f17e558f3565bffb0c7dfb"
+        )
+    },
+    "tiny_imagenet": {
+        "http://cs231n.stanford.edu/tiny-imagenet-200.zip": "90528d7ca1a48142e341f4ef8d21d0de"
+    },
+}
+_UNPACKERS = {".tar.gz": pooch.Untar, ".zip": pooch.Unzip}
+
+
+def download(name: str, folder: Path) -> None:
+    """Fetches what `folder` lacks of a data set, and unpacks archives, also ones put there."""
+    pooch.get_logger().setLevel("WARNING")
+    for url, md5 in DOWNLOADS[name].items():
+        file = url.rpartition("/")[2]
+        unpacker = next((kind for end, kind in _UNPACKERS.items() if file.endswith(end)), None)
+        if unpacker is None and (folder / file).exists():
+            continue
+        # Unpacked aside and then moved, so that a kill cannot leave half a data set in place.
+        staging = folder / ".unpacking"
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            processor = unpacker(extract_dir=staging.name) if unpacker else None
+            pooch.retrieve(url, f"md5:{md5}", file, folder, processor, progressbar=True)
+        except ValueError as error:
+            raise UserError(
+                f"The download of {url} does not have the MD5 sum {md5}.\n"
+                f"Try again, or put a sound copy into {folder}."
+            ) from error
+        except OSError as error:
+            files = ", ".join(url.rpartition("/")[2] for url in DOWNLOADS[name])
+            raise UserError(
+                f"{name} is not complete in {folder}, and the download failed "
+                f"({type(error).__name__}).\nPut {files} from {url.removesuffix(file)} into that "
+                "folder, or set CLJAX_DATA_DIR."
+            ) from error
+        if unpacker:
+            for unpacked in staging.iterdir():
+                if (folder / unpacked.name).exists():
+                    shutil.copytree(unpacked, folder / unpacked.name, dirs_exist_ok=True)
+                else:
+                    unpacked.rename(folder / unpacked.name)
+            shutil.rmtree(staging)

@@ -1,0 +1,84 @@
+"""Labelled images on the host, which are read only when asked for."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+ImageShape = tuple[int, int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """N labelled images, in memory or on disk.
+
+    Attributes:
+      read: `positions [K] -> uint8 images [K, H, W, C]`.
+      labels: int32 [N].
+      ids: int32 [N], each image's row in its source.
+      image_shape: (H, W, C).
+    """
+
+    read: Callable[[np.ndarray], np.ndarray]
+    labels: np.ndarray
+    ids: np.ndarray
+    image_shape: ImageShape
+
+    @classmethod
+    def from_arrays(cls, images: np.ndarray, labels: np.ndarray) -> "Examples":
+        ids = np.arange(len(labels), dtype=np.int32)
+        return cls(images.__getitem__, np.asarray(labels, np.int32), ids, images.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * math.prod(self.image_shape)
+
+    def images(self) -> np.ndarray:
+        return self.read(np.arange(len(self)))
+
+    def select(self, rows: np.ndarray) -> "Examples":
+        return Examples(
+            lambda positions: self.read(rows[positions]),
+            self.labels[rows],
+            self.ids[rows],
+            self.image_shape,
+        )
+
+    def of_classes(self, classes: Sequence[int]) -> "Examples":
+        return self.select(np.flatnonzero(np.isin(self.labels, classes)))
+
+    def transformed(self, transform: Callable[[np.ndarray], np.ndarray]) -> "Examples":
+        return dataclasses.replace(self, read=lambda positions: transform(self.read(positions)))
+
+    def in_memory(self) -> "Examples":
+        return dataclasses.replace(self, read=self.images().__getitem__)
+
+
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    starts = np.cumsum([0, *map(len, parts)])
+
+    def read(positions: np.ndarray) -> np.ndarray:
+        images = np.empty((len(positions), *parts[0].image_shape), np.uint8)
+        owners = np.searchsorted(starts, positions, side="right") - 1
+        for owner in np.unique(owners):
+            images[owners == owner] = parts[owner].read(positions[owners == owner] - starts[owner])
+        return images
+
+    labels = np.concatenate([part.labels for part in parts])
+    return Examples(
+        read, labels, np.concatenate([part.ids for part in parts]), parts[0].image_shape
+    )
+
+
+def hold_out(examples: Examples, fraction: float) -> tuple[Examples, Examples]:
+    """Returns the rest and a `fraction` of each class. The split is the same for every seed."""
+    generator = np.random.default_rng(0)
+    held = np.zeros(len(examples), bool)
+    for label in np.unique(examples.labels):
+        rows = generator.permutation(np.flatnonzero(examples.labels == label))
+        held[rows[: min(max(round(fraction * len(rows)), 1), len(rows) - 1)]] = True
+    return examples.select(np.flatnonzero(~held)), examples.select(np.flatnonzero(held))

@@ -1,0 +1,57 @@
+"""NumPy archives of images and labels."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from cljax.data.readers import Item, Source, Split, array_items, distinct
+from cljax.errors import UserError
+
+_TRAIN_KEYS = (("x_train", "y_train"), ("images", "labels"), ("x", "y"))
+_TEST_KEYS = (("x_test", "y_test"),)
+
+
+def read_npz(path: Path) -> Source:
+    with np.load(path) as archive:
+        keys = {key.lower(): key for key in archive.files}
+        names = distinct(archive[keys["class_names"]].tolist()) if "class_names" in keys else []
+
+    def split(candidates: tuple[tuple[str, str], ...]) -> Split | None:
+        pair = next((pair for pair in candidates if set(pair) <= keys.keys()), None)
+        if pair is None:
+            return None
+
+        def items() -> Iterator[Item]:
+            with np.load(path) as archive:
+                images, labels = (archive[keys[key]] for key in pair)
+            if labels.shape[1:] not in ((), (1,)):
+                raise ValueError(f"its labels have the shape {labels.shape}, not one per image")
+            return array_items(str(path), _as_pixels(images), labels.ravel(), names)
+
+        return Split(f"{path} ({pair[0]})", [path], items, lambda: names)
+
+    train = split(_TRAIN_KEYS)
+    if train is None:
+        raise UserError(
+            f"{path} holds the arrays {', '.join(keys.values())}. "
+            "Name them images and labels, or x_train, y_train, x_test and y_test."
+        )
+    return Source(train, split(_TEST_KEYS))
+
+
+def _as_pixels(images: np.ndarray) -> np.ndarray:
+    """Returns uint8 [N, H, W] or [N, H, W, C], from either channel order and either scale."""
+    if images.ndim == 4 and images.shape[-1] > 4 and images.shape[1] <= 4:
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim not in (3, 4) or (images.ndim == 4 and images.shape[-1] > 4):
+        raise ValueError(f"its images have the shape {images.shape}, not [N, H, W] or [N, H, W, C]")
+    if images.dtype == np.uint8 or not images.size:
+        return images
+    if images.dtype == np.uint16 and images.max() > 255:
+        images = images / 257
+    elif images.dtype.kind in "fb" and images.max() <= 1:
+        images = images * 255
+    if not 0 <= images.min() <= images.max() <= 255:
+        raise ValueError("its pixels lie neither in [0, 1] nor in [0, 255]")
+    return np.round(images).astype(np.uint8)

@@ -1,0 +1,46 @@
+"""Data sets of TensorFlow Datasets, in its `array_record` format, which needs no TensorFlow."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from cljax.data.readers import Item, Source, Split, distinct, label_name
+from cljax.errors import UserError, first_line
+
+
+def read_tfds(name: str) -> Source:
+    """Looks under `$TFDS_DATA_DIR`, and lets TFDS download and prepare what is not there."""
+    import tensorflow_datasets as tfds  # takes seconds
+
+    try:
+        builder = tfds.builder(name, file_format="array_record")
+        if not builder.is_prepared():
+            if importlib.util.find_spec("tensorflow") is None:
+                raise UserError(
+                    f"tfds:{name} is not prepared in {builder.data_dir}, and preparing it needs "
+                    "TensorFlow. Install cljax with its `tensorflow` extra."
+                )
+            builder.download_and_prepare()
+    except UserError:
+        raise
+    except Exception as error:  # TFDS has no base class for its errors
+        raise UserError(
+            f"TFDS cannot provide {name!r}: {first_line(error)}.\nCheck the name and $TFDS_DATA_DIR."
+        ) from error
+    info = builder.info
+    image, label = info.supervised_keys or ("image", "label")
+    if not {image, label} <= set(info.features.keys()) or "train" not in info.splits:
+        raise UserError(f"tfds:{name} has no labelled training images. Choose another data set.")
+    names = distinct(getattr(info.features[label], "names", ()))
+    files = sorted(Path(builder.data_dir).iterdir())
+
+    def split(part: str) -> Split:
+        def items() -> Iterator[Item]:
+            for row, record in enumerate(builder.as_data_source(split=part), start=1):
+                origin = f"tfds:{name}, {part} record {row}"
+                yield Item(origin, record[image], label_name(int(record[label]), names))
+
+        return Split(f"tfds:{name} ({part})", files, items, lambda: names)
+
+    held_out = [part for part in ("test", "validation") if part in info.splits]
+    return Source(split("train"), split(held_out[0]) if held_out else None)

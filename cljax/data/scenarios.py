@@ -1,0 +1,83 @@
+"""Cuts a data set into tasks."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from cljax.data.examples import Examples
+from cljax.data.mnist360 import DIGITS, mnist360_task
+from cljax.data.rotation import move_pixels, rotation_map
+from cljax.data.tasks import Task
+from cljax.errors import UserError, unknown
+from cljax.randomness import generator
+
+
+def make_tasks(
+    scenario: ConfigDict, train: Examples, test: Examples, class_names: Sequence[str], seed: int
+) -> tuple[list[Task], Sequence[str]]:
+    """Returns the tasks that `config.scenario` describes, and the names of their classes."""
+    if scenario.kind == "mnist360":
+        return [mnist360_task(train, test, seed)], class_names[:DIGITS]
+    if scenario.kind == "split":
+        groups = class_groups(scenario, class_names, seed)
+        tasks = [Task(train.of_classes(group), test.of_classes(group), group) for group in groups]
+    else:
+        classes = tuple(range(len(class_names)))
+        tasks = []
+        for index in range(scenario.num_tasks):
+            sources, words = _pixel_map(scenario.kind, train, seed, index)
+            move = functools.partial(move_pixels, sources=sources)
+            tasks.append(Task(train.transformed(move), test.transformed(move), classes, words))
+    for number, task in enumerate(tasks, start=1):
+        if not len(task.test):
+            names = ", ".join(class_names[label] for label in task.classes[:5])
+            raise UserError(
+                f"Task {number} ({names}) has no held-out image to be scored on. "
+                "Add images of those classes, or use fewer tasks."
+            )
+    return tasks, class_names
+
+
+def _pixel_map(kind: str, train: Examples, seed: int, index: int) -> tuple[np.ndarray, str]:
+    height, width, _ = train.image_shape
+    random = generator(seed, kind, index)
+    if kind == "permuted":
+        return random.permutation(height * width), f"pixel permutation {index + 1}"
+    degrees = random.uniform(0, 180)
+    return rotation_map(height, width, degrees), f"rotation by {degrees:.1f}°"
+
+
+def class_groups(
+    scenario: ConfigDict, class_names: Sequence[str], seed: int
+) -> list[tuple[int, ...]]:
+    """Returns each task's labels. Classes that do not divide evenly go to the first tasks."""
+    order = [_label(entry, class_names) for entry in scenario.class_order]
+    if len(set(order)) < len(order):
+        raise UserError("scenario.class_order names a class twice. List each class once.")
+    order = order or list(range(len(class_names)))
+    if scenario.shuffle_classes:
+        order = generator(seed, "class order").permutation(order).tolist()
+    counts = scenario.classes_per_task
+    if counts and sum(counts) != len(order):
+        raise UserError(
+            f"scenario.classes_per_task adds up to {sum(counts)}, but there are {len(order)} "
+            "classes. Make them agree; scenario.class_order can pick a subset."
+        )
+    if scenario.num_tasks > len(order):
+        raise UserError(
+            f"{len(order)} classes cannot fill {scenario.num_tasks} tasks. "
+            f"Set scenario.num_tasks to at most {len(order)}."
+        )
+    sections = np.cumsum(counts)[:-1] if counts else scenario.num_tasks
+    return [tuple(group.tolist()) for group in np.array_split(np.array(order), sections)]
+
+
+def _label(entry: object, class_names: Sequence[str]) -> int:
+    """A class's name wins over an index, so that `10` means the class called 10 if there is one."""
+    if str(entry) in class_names:
+        return class_names.index(str(entry))
+    if type(entry) is int and 0 <= entry < len(class_names):
+        return entry
+    raise unknown("class in scenario.class_order", str(entry), class_names[:200])

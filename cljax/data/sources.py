@@ -1,0 +1,130 @@
+"""Finds the reader for `data.source`: a data set's name, a path or `tfds:NAME`."""
+
+import contextlib
+import csv
+import os
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from importlib import resources
+from pathlib import Path
+
+import platformdirs
+
+from cljax.data.readers import Source
+from cljax.data.readers.folders import read_folders
+from cljax.data.readers.npz import read_npz
+from cljax.data.readers.parquet import find_parquet, read_parquet, read_parquet_files
+from cljax.data.readers.publishers import LAYOUTS
+from cljax.data.readers.table import read_table
+from cljax.data.readers.tfds import read_tfds
+from cljax.errors import UserError, first_line
+
+_READ_ERRORS = (OSError, ValueError, EOFError, KeyError, zlib.error, zipfile.BadZipFile, csv.Error)
+
+
+def data_dir() -> Path:
+    """Where data sets are looked for by name."""
+    folder = os.environ.get("CLJAX_DATA_DIR") or platformdirs.user_cache_path("cljax") / "data"
+    return Path(folder).expanduser()
+
+
+def bundled(file: str) -> Path:
+    return Path(str(resources.files("cljax.data.bundled") / file))
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turns whatever a damaged file makes a library raise into one message."""
+    try:
+        yield
+    except UserError:
+        raise
+    except _READ_ERRORS as error:
+        raise UserError(
+            f"Cannot read {name}: {first_line(error)}.\n"
+            "If the file is truncated or damaged, replace it with a sound copy."
+        ) from error
+
+
+def open_source(source: str | Path, classes: Collection[str] = ()) -> Source:
+    """A `Path` is always a path; text is a name first. `classes` spares reading other folders."""
+    with reading(str(source)):
+        if isinstance(source, str):
+            if source.startswith("tfds:"):
+                return read_tfds(source.removeprefix("tfds:"))
+            if source == "mnist_sample":
+                return read_npz(bundled("mnist_sample.npz"))
+            if source == "imagenet":
+                return _open_imagenet(classes)
+            if source in LAYOUTS:
+                return _open_named(source)
+        return _open_path(Path(source).expanduser(), classes)
+
+
+def _open_named(name: str) -> Source:
+    layout, folder = LAYOUTS[name], data_dir() / name
+    # torchvision, with the data folder as its root, leaves out the level of the name.
+    places = [folder, *(root / sub for root in (folder, data_dir()) for sub in layout.subfolders)]
+    places += [data_dir()] if name == "svhn" else []
+    if all(layout.missing(place) for place in places):
+        if files := find_parquet(folder):
+            return read_parquet(folder, files)
+        from cljax.data.download import download  # pooch is slow to import
+
+        download(name, folder)
+    for place in places:
+        if not layout.missing(place):
+            return layout.read(place)
+    raise UserError(f"{folder} does not hold {name}. Move its files away, and run again.")
+
+
+def _open_imagenet(classes: Collection[str]) -> Source:
+    folder = data_dir() / "imagenet"
+    if not folder.is_dir():
+        raise UserError(
+            "ImageNet needs a registration at image-net.org, so it cannot be downloaded for you.\n"
+            f"Put its class folders into {folder / 'train'} and {folder / 'val'}, or set data.source."
+        )
+    return _open_path(folder, classes)
+
+
+def _open_path(path: Path, classes: Collection[str]) -> Source:
+    if not path.exists():
+        raise UserError(
+            f"There is no file or folder {path}. Give a path, tfds:NAME or one of: "
+            f"mnist_sample, {', '.join(LAYOUTS)}."
+        )
+    if path.is_dir():
+        return _open_folder(path, classes)
+    match path.suffix.lower():
+        case ".npz":
+            return read_npz(path)
+        case ".parquet":
+            return Source(read_parquet_files([path]))
+        case ".csv" | ".tsv" | ".txt":
+            return read_table(path)
+    raise UserError(
+        f"{path} is not a data set. Give a folder with a folder for each class, "
+        "or a .csv, .npz or .parquet file."
+    )
+
+
+def _open_folder(folder: Path, classes: Collection[str]) -> Source:
+    incomplete = None
+    for layout in LAYOUTS.values():
+        for place in (folder, *(folder / sub for sub in layout.subfolders)):
+            missing = layout.missing(place)
+            if not missing:
+                return layout.read(place)
+            # CIFAR-100's `train` and `test` are files; folders of those names are the user's.
+            if any(not (place / name).is_dir() for name in set(layout.files) - set(missing)):
+                incomplete = incomplete or f"{place} lacks {', '.join(missing)}"
+    if incomplete:
+        raise UserError(f"{incomplete}. Put the data set's missing files there.")
+    try:
+        return read_folders(folder, classes)
+    except UserError:
+        if files := find_parquet(folder):
+            return read_parquet(folder, files)
+        raise

@@ -1,0 +1,72 @@
+"""Tasks, and the facts about them from which a network is built."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cljax.data.examples import Examples, ImageShape, concatenate
+
+_PIXELS_FOR_STATISTICS = 2_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Training data, and the held-out data on which it is scored.
+
+    Attributes:
+      classes: the labels that occur in it.
+      transformation: what was done to its images, in words.
+      is_stream: whether the training data must be seen in its own order.
+    """
+
+    train: Examples
+    test: Examples
+    classes: tuple[int, ...]
+    transformation: str | None = None
+    is_stream: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSpec:
+    """What a saved model must know about its data. `mean` and `std` are per channel, in [0, 1]."""
+
+    image_shape: ImageShape
+    class_names: tuple[str, ...]
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    has_boundaries: bool = True
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "DataSpec":
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in stored.items()
+        }
+        return cls(**fields)
+
+
+def describe(first: Task, class_names: Sequence[str]) -> DataSpec:
+    """Takes the channel statistics from the first task alone, since the others are yet to come."""
+    height, width, channels = shape = first.train.image_shape
+    count = min(len(first.train), max(_PIXELS_FOR_STATISTICS // (height * width), 1))
+    rows = np.linspace(0, len(first.train) - 1, count).astype(int)
+    pixels = first.train.read(rows).reshape(-1, channels) / 255
+    mean, std = pixels.mean(axis=0).round(4), np.maximum(pixels.std(axis=0).round(4), 1e-3)
+    return DataSpec(
+        shape, tuple(class_names), tuple(mean.tolist()), tuple(std.tolist()), not first.is_stream
+    )
+
+
+def pooled(tasks: Sequence[Task]) -> Task:
+    """Returns all tasks as one, which may be shuffled."""
+    return Task(
+        concatenate([task.train for task in tasks]),
+        concatenate([task.test for task in tasks]),
+        tuple(sorted({label for task in tasks for label in task.classes})),
+    )

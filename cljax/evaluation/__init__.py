@@ -1,0 +1,1 @@
+"""Accuracies, and the metrics that follow from their matrix."""

@@ -1,0 +1,62 @@
+"""A replay buffer that holds a uniform sample of a stream (Vitter, 1985)."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reservoir:
+    """After n rows were offered, each is held with probability min(1, capacity / n).
+
+    Example:
+      buffer = Reservoir.empty(200, {"labels": jnp.zeros((), jnp.int32)})
+      buffer = buffer.add({"labels": labels}, key)
+      rows, mask = buffer.sample(32, other_key)
+
+    Attributes:
+      rows: a tree of arrays [capacity, ...].
+      offered: int32 [], the number of rows offered so far.
+    """
+
+    rows: PyTree
+    offered: jax.Array
+
+    @classmethod
+    def empty(cls, capacity: int, row: PyTree) -> Self:
+        """`row` gives the shapes and types of one row."""
+        rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), row)
+        return cls(rows, jnp.zeros((), jnp.int32))
+
+    @property
+    def capacity(self) -> int:
+        return len(jax.tree.leaves(self.rows)[0])
+
+    @property
+    def filled(self) -> jax.Array:
+        """bool [capacity], the slots that hold a row."""
+        return jnp.arange(self.capacity) < self.offered
+
+    def add(self, rows: PyTree, key: jax.Array, mask: jax.Array | None = None) -> Self:
+        """Offers `rows` [B, ...] where `mask` [B] holds, as if one after another."""
+        size = len(jax.tree.leaves(rows)[0])
+        mask = jnp.ones(size, bool) if mask is None else mask
+        earlier = self.offered + jnp.cumsum(mask) - 1
+        drawn = jax.random.randint(key, (size,), 0, earlier + 1)
+        slots = jnp.where(mask, jnp.where(earlier < self.capacity, earlier, drawn), self.capacity)
+        # A scatter leaves the winner among equal indices open, so keep only the last.
+        overwritten = jnp.triu(slots[:, None] == slots, k=1).any(axis=1)
+        slots = jnp.where(overwritten, self.capacity, slots)
+        held = jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), self.rows, rows)
+        return type(self)(held, self.offered + mask.sum(dtype=jnp.int32))
+
+    def sample(self, size: int, key: jax.Array) -> tuple[PyTree, jax.Array]:
+        """Draws min(size, capacity) rows without replacement. The mask marks the real ones."""
+        priorities = jnp.where(self.filled, jax.random.uniform(key, (self.capacity,)), -1.0)
+        _, slots = jax.lax.top_k(priorities, min(size, self.capacity))
+        return jax.tree.map(lambda held: held[slots], self.rows), slots < self.offered

@@ -1,0 +1,61 @@
+"""What a method is built from."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import PyTree, Replaceable, State
+from cljax.data.augment import crop_and_flip, to_float
+from cljax.errors import UserError
+from cljax.models.network import Network, eval_forward, init_network
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup(Replaceable):
+    """The network, the shape of the problem and the training budget.
+
+    Attributes:
+      network: a backbone with a head named `class`.
+      image_shape: (H, W, C).
+      num_classes: over all tasks.
+      epochs: the budget for each task.
+      learning_rate: of the supervised stage.
+      augment: whether supervised training crops and flips its images.
+      has_boundaries: false for a stream, which is seen once and in its own order.
+      load_weights: `(params, batch_stats) -> the same`, with pretrained weights put in.
+    """
+
+    network: Network
+    image_shape: tuple[int, int, int]
+    num_classes: int
+    epochs: float = 1.0
+    learning_rate: float = 0.1
+    augment: bool = False
+    has_boundaries: bool = True
+    load_weights: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]] | None = None
+
+    def new_state(self, key: jax.Array) -> State:
+        """Returns the untrained network, with no optimiser state and no memory."""
+        params, batch_stats = init_network(self.network, key, self.image_shape)
+        if self.load_weights is not None:
+            params, batch_stats = self.load_weights(params, batch_stats)
+        no_classes = jnp.zeros(self.num_classes, bool)
+        return State(params, batch_stats, {}, {}, jnp.zeros((), jnp.int32), no_classes, no_classes)
+
+    def training_inputs(self, images: jax.Array, key: jax.Array) -> jax.Array:
+        """Maps uint8 images to floats in [0, 1], augmented if the setup asks for it."""
+        return to_float(crop_and_flip(images, key) if self.augment else images)
+
+    def predict(self, state: State, images: jax.Array) -> jax.Array:
+        """Maps uint8 images to the class head's logits."""
+        inputs = to_float(images)
+        return eval_forward(self.network, state.params, state.batch_stats, inputs)["class"]
+
+    def require_boundaries(self, method: str) -> None:
+        if not self.has_boundaries:
+            raise UserError(
+                f"{method} needs task boundaries, and this scenario is one stream without any. "
+                "Use er, or another benchmark."
+            )

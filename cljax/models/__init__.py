@@ -1,0 +1,1 @@
+"""Flax backbones and heads."""

@@ -1,0 +1,57 @@
+"""Layers whose stock versions are slow on a CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+# PyTorch's default for weights, with which both papers trained.
+fan_in_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def patches(images: jax.Array, size: Sequence[int], strides: Sequence[int]) -> jax.Array:
+    """Cuts [B, H, W, C] into windows [B, H', W', size[0]·size[1]·C], ordered as an HWIO kernel."""
+    rows, columns = images.shape[1] - size[0] + 1, images.shape[2] - size[1] + 1
+    shifted = [
+        jax.lax.slice(
+            images,
+            (0, top, left, 0),
+            (images.shape[0], top + rows, left + columns, images.shape[3]),
+            (1, *strides, 1),
+        )
+        for top in range(size[0])
+        for left in range(size[1])
+    ]
+    return jnp.concatenate(shifted, axis=-1)
+
+
+def conv_as_matmul(
+    images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **_: Any
+) -> jax.Array:
+    """A plain NHWC/HWIO convolution, without groups or dilation, as one matrix product."""
+    if padding != "VALID":
+        images = jnp.pad(images, ((0, 0), *padding, (0, 0)))
+    windows = patches(images, kernel.shape[:2], strides)
+    product = windows.reshape(-1, windows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return product.reshape(*windows.shape[:3], -1)
+
+
+def conv(features: int, size: int, *, train: bool, **options: Any) -> nn.Conv:
+    """Returns an `nn.Conv` whose gradient is fast inside a compiled loop.
+
+    There XLA's CPU backend runs a convolution's gradient about a hundred times slower than
+    outside, while matrix products keep their speed.
+    """
+    as_matmul = train and jax.default_backend() == "cpu"
+    operation = conv_as_matmul if as_matmul else None
+    return nn.Conv(features, (size, size), conv_general_dilated=operation, **options)
+
+
+def batch_norm(inputs: jax.Array, mask: jax.Array | None, train: bool, name: str) -> jax.Array:
+    """BatchNorm with PyTorch's constants, whose statistics leave out the masked rows."""
+    if mask is not None:
+        mask = mask.reshape(-1, *(1,) * (inputs.ndim - 1))
+    layer = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-5, dtype=inputs.dtype, name=name)
+    return layer(inputs, mask=mask)

@@ -1,0 +1,73 @@
+"""Residual networks (He et al., 2016), with the layer names of timm and torchvision."""
+
+import flax.linen as nn
+import jax
+
+from cljax.models.layers import batch_norm, conv, fan_in_uniform
+
+
+def _conv(
+    inputs: jax.Array, width: int, size: int, stride: int, train: bool, name: str
+) -> jax.Array:
+    return conv(
+        width,
+        size,
+        train=train,
+        strides=stride,
+        padding=size // 2,
+        use_bias=False,
+        kernel_init=fan_in_uniform,
+        dtype=inputs.dtype,
+        name=name,
+    )(inputs)
+
+
+class Block(nn.Module):
+    """Two 3×3 convolutions or, as a bottleneck, a 1×1, a 3×3 and a four times wider 1×1."""
+
+    width: int
+    stride: int
+    bottleneck: bool
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:
+        layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
+        if self.bottleneck:
+            layers = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
+        branch = inputs
+        for number, (width, size, stride) in enumerate(layers, start=1):
+            branch = nn.relu(branch) if number > 1 else branch
+            branch = _conv(branch, width, size, stride, train, f"conv{number}")
+            branch = batch_norm(branch, mask, train, f"bn{number}")
+        if self.stride != 1 or inputs.shape[-1] != branch.shape[-1]:
+            inputs = _conv(inputs, branch.shape[-1], 1, self.stride, train, "downsample_0")
+            inputs = batch_norm(inputs, mask, train, "downsample_1")
+        return nn.relu(inputs + branch)
+
+
+class ResNet(nn.Module):
+    """Maps images [B, H, W, C] to pooled features. The defaults give ResNet-18 for small images.
+
+    Attributes:
+      imagenet_stem: a 7×7 convolution at stride 2 and a max-pool, in place of one 3×3 convolution.
+    """
+
+    depths: tuple[int, ...] = (2, 2, 2, 2)
+    width: int = 64
+    bottleneck: bool = False
+    imagenet_stem: bool = False
+
+    @nn.compact
+    def __call__(self, images: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:
+        size, stride = (7, 2) if self.imagenet_stem else (3, 1)
+        maps = _conv(images, self.width, size, stride, train, "conv1")
+        maps = nn.relu(batch_norm(maps, mask, train, "bn1"))
+        if self.imagenet_stem:
+            maps = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for level, depth in enumerate(self.depths):
+            for index in range(depth):
+                stride = 2 if level > 0 and index == 0 else 1
+                name = f"layer{level + 1}_{index}"
+                block = Block(self.width * 2**level, stride, self.bottleneck, name=name)
+                maps = block(maps, mask, train)
+        return maps.mean(axis=(1, 2))

@@ -1,0 +1,52 @@
+"""Plain-text tables for the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_METRICS = {
+    "final_accuracy": "Final accuracy",
+    "task_il_accuracy": "With the task given (Task-IL)",
+    "average_incremental_accuracy": "Average incremental accuracy",
+    "backward_transfer": "Backward transfer",
+    "forward_transfer": "Forward transfer",
+    "forgetting": "Forgetting",
+}
+
+
+def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """Aligns the first `text_columns` to the left and the others to the right."""
+    # Class names are users' text, and must not reach the terminal as control codes.
+    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )
+
+
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def run_title(config: Mapping[str, Any]) -> str:
+    method = config["method"]
+    names = [method[key].rpartition(":")[2] for key in ("base", "name") if key in method]
+    return f"{' + '.join(names)} on {config['benchmark']}, seed {config['seed']}"
+
+
+def results_table(results: Mapping[str, Any]) -> str:
+    matrix = results["accuracy_matrix"]
+    rows = [["Task", "Content", "When learned", "At the end"]]
+    for index, task in enumerate(results["tasks"]):
+        content = task["transformation"] or some_of(task["classes"])
+        learned = matrix[min(index, len(matrix) - 1)][index]
+        rows.append([str(index + 1), content, f"{learned:.2f}", f"{matrix[-1][index]:.2f}"])
+    metrics = [
+        [name, f"{results[key]:.2f}"] for key, name in _METRICS.items() if results[key] is not None
+    ]
+    title = f"{run_title(results['config'])}: {results['data']['scored_on']} accuracy in percent"
+    return "\n\n".join([title, table(rows, text_columns=2), table(metrics)])

@@ -1,0 +1,18 @@
+"""The one sharding rule: a batch's rows are split among the devices, and all else is copied."""
+
+import jax
+from jax.sharding import PartitionSpec
+
+from cljax.core import PyTree
+
+DATA_AXIS = "data"
+
+
+def shard_rows(arrays: PyTree) -> PyTree:
+    """Splits the first axis of each array over the current mesh. Without a mesh it does nothing.
+
+    Where the rows do not divide evenly, the compiler pads and masks them.
+    """
+    if jax.sharding.get_abstract_mesh().shape.get(DATA_AXIS, 1) == 1:
+        return arrays
+    return jax.lax.with_sharding_constraint(arrays, PartitionSpec(DATA_AXIS))

@@ -1,0 +1,1 @@
+"""The one loop, and what surrounds it: devices, feeding, checkpoints, the run folder."""

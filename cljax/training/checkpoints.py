@@ -1,0 +1,138 @@
+"""Numbered Orbax checkpoints: a state, a JSON record, and a checksum over both."""
+
+import json
+import logging
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from orbax.checkpoint import v1 as ocp
+
+from cljax.core import State
+from cljax.errors import CljaxError, Diverged, UserError, first_line
+from cljax.storage import FORMAT_VERSION, check_format_version, write_failure
+from cljax.training.devices import largest_over_hosts, to_devices, to_host
+
+_KEPT = 2  # the newest, and one to fall back on
+
+logger = logging.getLogger(__name__)
+
+
+def _named_leaves(state: State) -> dict[str, Any]:
+    """Flattens the state by path. Orbax refuses empty arrays, and they hold nothing anyway."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+        if leaf.size
+    }
+
+
+def _checksum(leaves: dict[str, jax.Array], record: str, require_finite: bool = False) -> int:
+    checksum = zlib.crc32(record.encode())
+    for name in sorted(leaves):
+        array = to_host(leaves[name])
+        if require_finite and not np.isfinite(array).all():
+            raise Diverged(f"{name} is no longer finite")
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8), checksum)
+    return checksum
+
+
+def save_state(path: epath.Path, state: State, record: dict[str, Any]) -> None:
+    """Writes one checkpoint, which appears whole or not at all. Every host must call it."""
+    leaves, text = _named_leaves(state), json.dumps(record)
+    checksum = _checksum(leaves, text, require_finite=True)
+    metadata: Any = {"format_version": FORMAT_VERSION, "checksum": checksum, "record": text}
+    try:
+        ocp.save(path, leaves, custom_metadata=metadata)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        raise write_failure(path, error) from error
+
+
+def read_record(path: epath.Path) -> dict[str, Any]:
+    return json.loads(_metadata(path)["record"])
+
+
+def _metadata(path: epath.Path) -> dict[str, Any]:
+    metadata: Any = ocp.checkpointables_metadata(path).custom_metadata
+    check_format_version(metadata["format_version"], path)
+    return metadata
+
+
+def load_state(path: epath.Path, abstract: State) -> tuple[State, dict[str, Any]]:
+    """Reads a checkpoint into the shapes and shardings of `abstract`, whatever wrote it."""
+    metadata = _metadata(path)
+    leaves: Any = ocp.load(path, _named_leaves(abstract))
+    # This also catches a changed type, which Orbax would cast without a word.
+    if _checksum(leaves, metadata["record"]) != metadata["checksum"]:
+        raise ValueError("its checksum does not match")
+
+    def restored(key_path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        if leaf.size:
+            return leaves[jax.tree_util.keystr(key_path, simple=True, separator=".")]
+        return to_devices(np.zeros(leaf.shape, leaf.dtype), leaf.sharding.mesh)
+
+    return jax.tree.map_with_path(restored, abstract), json.loads(metadata["record"])
+
+
+class Checkpoints:
+    """The checkpoints of one run. Only the process that holds the run's lock may save."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        self._sound: list[int] = []
+        self._newest: int | None = None
+
+    def _entries(self) -> list[epath.Path]:
+        return list(self._folder.iterdir()) if self._folder.exists() else []
+
+    def numbers(self) -> list[int]:
+        return sorted(int(path.name) for path in self._entries() if path.name.isdecimal())
+
+    def path(self, number: int) -> epath.Path:
+        return self._folder / str(number)
+
+    def restore(self, abstract: State) -> tuple[State, dict[str, Any]] | None:
+        """Returns the newest sound checkpoint, or None if the run has none yet."""
+        numbers, cause = self.numbers(), ""
+        for number in reversed(numbers):
+            try:
+                restored = load_state(self.path(number), abstract)
+            except CljaxError:
+                raise
+            except Exception as error:  # damage shows as almost any error
+                restored, cause = None, first_line(error)
+            if not largest_over_hosts([restored is None])[0]:
+                self._sound = [number]
+                return restored
+            if number != numbers[0]:
+                logger.warning(
+                    "Checkpoint %s is damaged (%s). Using the one before.", self.path(number), cause
+                )
+        if numbers:
+            raise UserError(
+                f"No checkpoint in {self._folder} can be read ({cause}).\n"
+                "Restore the folder from a copy, or delete it to train from the start."
+            )
+        return None
+
+    def save(self, state: State, record: dict[str, Any]) -> None:
+        if self._newest is None:
+            (self._newest,) = largest_over_hosts([max(self.numbers(), default=0)])
+        self._newest += 1
+        try:
+            save_state(self.path(self._newest), state, record)
+        except CljaxError:
+            self._remove(keep=self.numbers())
+            raise
+        self._sound = [*self._sound, self._newest][-_KEPT:]
+        self._remove(keep=self._sound)
+
+    def _remove(self, keep: list[int]) -> None:
+        """Also removes what killed or failed saves left behind."""
+        if jax.process_index() == 0:
+            for path in self._entries():
+                number = path.name.partition(".")[0]
+                if number.isdecimal() and path.name not in map(str, keep):
+                    path.rmtree(missing_ok=True)

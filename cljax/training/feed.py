@@ -1,0 +1,119 @@
+"""Brings the data for a window of steps to the devices.
+
+A task that fits lies on every device, and a step gathers its own images. A larger one is read
+ahead, window by window, and each host reads only the rows that its devices will train on.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from cljax.core import Batch
+from cljax.data.examples import Examples
+from cljax.data.tasks import Task
+from cljax.sharding import DATA_AXIS, shard_rows
+from cljax.training.devices import to_devices
+from cljax.training.schedule import Schedule
+
+_STREAMED_WINDOW_BYTES = 16 * 2**20
+_WINDOWS_READ_AHEAD = 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The inputs of K steps.
+
+    Attributes:
+      images: the whole task [N, H, W, C] or, when streamed, the batches [K, ≥B, H, W, C].
+      rows: [K, B] into the task, −1 for padding.
+      labels: [K, B].
+      ids: [K, B].
+      steps: [K], numbered within the stage.
+      epochs: [K].
+      progress: [K].
+    """
+
+    images: jax.Array
+    rows: jax.Array
+    labels: jax.Array
+    ids: jax.Array
+    steps: jax.Array
+    epochs: jax.Array
+    progress: jax.Array
+
+    def batch(self, index: jax.Array) -> Batch:
+        rows, labels, ids = shard_rows([self.rows[index], self.labels[index], self.ids[index]])
+        if self.images.ndim == 5:
+            images = self.images[index, : len(rows)]
+        else:
+            images = self.images.at[rows.clip(0)].get(mode="promise_in_bounds")
+        epoch, progress = self.epochs[index], self.progress[index]
+        return Batch(shard_rows(images), labels, rows >= 0, ids, epoch, progress)
+
+
+class Feeder:
+    """Gives windows of one shape for all of `tasks`, so that a stage compiles once."""
+
+    def __init__(
+        self, tasks: Sequence[Task], mesh: Mesh, batch_size: int, length: int, resident_mb: int
+    ) -> None:
+        largest = max((task.train for task in tasks), key=len)
+        self._mesh, self._pool_size = mesh, len(largest)
+        self._pool: tuple[Examples, jax.Array] | None = None
+        self.is_streamed = largest.nbytes > resident_mb * 2**20
+        batch_bytes = batch_size * math.prod(largest.image_shape)
+        affordable = max(_STREAMED_WINDOW_BYTES * jax.process_count() // batch_bytes, 1)
+        self.length = min(length, affordable) if self.is_streamed else length
+
+    def windows(self, schedule: Schedule, step: int) -> Iterator[tuple[int, Window]]:
+        """Yields each window with its first step, from the one that holds `step` to the last."""
+        starts = range(step - step % self.length, schedule.steps, self.length)
+        if not self.is_streamed:
+            yield from ((start, self._window(schedule, start)) for start in starts)
+            return
+        import grain  # slow to import, and needed only here
+
+        windows = grain.MapDataset.source(starts).map(
+            lambda start: (start, self._window(schedule, start))
+        )
+        options = grain.ReadOptions(_WINDOWS_READ_AHEAD, _WINDOWS_READ_AHEAD)
+        yield from windows.to_iter_dataset(options)
+
+    def _window(self, schedule: Schedule, start: int) -> Window:
+        examples = schedule.task.train
+        steps = np.minimum(start + np.arange(self.length, dtype=np.int32), schedule.steps - 1)
+        rows, epochs = schedule.batches(steps)
+        real = np.maximum(rows, 0)
+        if self.is_streamed:
+            images = self._streamed(examples, real[: schedule.steps - start])
+        else:
+            images = self._resident(examples)
+        progress = (steps / schedule.steps).astype(np.float32)
+        small = rows, examples.labels[real], examples.ids[real], steps, epochs, progress
+        return Window(images, *to_devices(small, self._mesh))
+
+    def _resident(self, examples: Examples) -> jax.Array:
+        if self._pool is None or self._pool[0] is not examples:
+            self._pool = None  # frees the previous task's first
+            images = examples.read(np.arange(self._pool_size) % len(examples))
+            self._pool = examples, to_devices(images, self._mesh)
+        return self._pool[1]
+
+    def _streamed(self, examples: Examples, rows: np.ndarray) -> jax.Array:
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % self._mesh.size)))
+
+        def read_share(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            share = rows[:, index[1]]
+            images = np.zeros((self.length, share.shape[1], *examples.image_shape), np.uint8)
+            images[: len(share)] = examples.read(share.ravel()).reshape(-1, *images.shape[1:])
+            return images
+
+        sharding = NamedSharding(self._mesh, PartitionSpec(None, DATA_AXIS))
+        shape = (self.length, rows.shape[1], *examples.image_shape)
+        return jax.make_array_from_callback(shape, sharding, read_share)

@@ -1,0 +1,100 @@
+"""What a run shows while it trains: a progress bar, `metrics.jsonl` and TensorBoard events."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from tensorboardX import SummaryWriter
+from tqdm import tqdm
+
+from cljax.storage import write_bytes
+from cljax.training.loop import Chunk
+from cljax.training.run_folder import RunFolder
+
+_FLUSH_SECONDS = 10
+
+
+def progress_bar(total: int, done: int = 0, enabled: bool = True) -> tqdm:
+    """In a log file, the bar is redrawn only twice a minute."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        total=total,
+        initial=done,
+        unit=" steps",
+        mininterval=interval,
+        maxinterval=60,
+        smoothing=0.02,
+        disable=not enabled,
+    )
+
+
+def show_chunk(bar: tqdm, chunk: Chunk, prefix: str = "") -> None:
+    bar.set_description(prefix + chunk.stage_name, refresh=False)
+    losses = chunk.metrics.get("loss")
+    bar.set_postfix_str("" if losses is None else f"loss {losses.mean():.3f}", refresh=False)
+    bar.update(chunk.steps)
+
+
+class MetricsLog:
+    """One row for each window of steps and for each evaluation.
+
+    The file is small and is rewritten whole, since a bucket's objects cannot be appended to.
+
+    Args:
+      folder: where to write; None on all hosts but one.
+      steps: the steps taken before. Rows beyond them are from a lost attempt, and are dropped.
+      tasks_done: likewise, for the rows of evaluations.
+    """
+
+    def __init__(self, folder: RunFolder | None, steps: int, tasks_done: int) -> None:
+        self.steps = steps
+        self._folder, self._flushed = folder, time.monotonic()
+        self._window: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._lines: list[str] = []
+        if folder is None:
+            return
+        for line in folder.metrics.read_text().splitlines() if folder.metrics.exists() else ():
+            with contextlib.suppress(ValueError):
+                row = json.loads(line)
+                if (
+                    row["task"] <= tasks_done
+                    if row["stage"] == "evaluation"
+                    else row["step"] <= steps
+                ):
+                    self._lines.append(line)
+        self._events = SummaryWriter(os.fspath(folder.tensorboard), purge_step=steps + 1)
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        self.steps += chunk.steps
+        for name, values in chunk.metrics.items():
+            self._window[name].append(values)
+        if chunk.closes_window:
+            means = {name: np.concatenate(parts).mean() for name, parts in self._window.items()}
+            scalars = {name: float(value) for name, value in (means | chunk.diagnostics).items()}
+            self._window.clear()
+            self.add_row(chunk.position.task, chunk.stage_name, scalars)
+
+    def add_row(self, task: int, stage: str, scalars: dict[str, float], **lists: Any) -> None:
+        if self._folder is None or not scalars:
+            return
+        row = {"step": self.steps, "task": task + 1, "stage": stage}
+        self._lines.append(json.dumps(row | scalars | lists))
+        for name, value in scalars.items():
+            self._events.add_scalar(f"{stage}/{name}", value, self.steps)
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._folder is not None:
+            write_bytes(self._folder.metrics, "".join(f"{line}\n" for line in self._lines).encode())
+        self._flushed = time.monotonic()
+
+    def close(self) -> None:
+        if self._folder is not None:
+            self.flush()
+            self._events.close()

@@ -1,0 +1,127 @@
+"""The training loop. It knows stages and states, and no method's name."""
+
+import dataclasses
+import time
+from collections.abc import Generator, Iterator, Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from cljax.core import State
+from cljax.data.tasks import Task
+from cljax.errors import Diverged
+from cljax.training.devices import largest_over_hosts, to_devices, to_host
+from cljax.training.feed import Feeder
+from cljax.training.programs import Programs
+from cljax.training.schedule import Schedule
+
+# Signals and the checkpoint timer are noticed between chunks, so a chunk should take about this.
+_CHUNK_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """The next step to take. At step 0 the stage's `begin` has not been applied yet."""
+
+    task: int = 0
+    stage: int = 0
+    step: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Steps that were just taken. `state` is valid until the loop is advanced.
+
+    Attributes:
+      metrics: each metric at each of the `steps`.
+      closes_window: whether a row of the log ends here.
+    """
+
+    state: State
+    position: Position
+    stage_name: str
+    steps: int
+    metrics: dict[str, np.ndarray]
+    diagnostics: dict[str, np.ndarray]
+    closes_window: bool
+
+
+class Loop:
+    """Trains on `tasks`, one at a time. `state` always holds the newest state."""
+
+    def __init__(
+        self, programs: Programs, config: ConfigDict, tasks: Sequence[Task], state: State
+    ) -> None:
+        self.state = state
+        self._programs, self._config = programs, config
+        self._feeder = Feeder(
+            tasks,
+            programs.mesh,
+            config.train.batch_size,
+            config.run.log_steps,
+            config.run.resident_mb,
+        )
+        self._chunk_steps: dict[str, int] = {}
+
+    def schedules(self, task: Task, index: int) -> list[Schedule]:
+        train = self._config.train
+        return [
+            Schedule(task, index, stage, self._config.seed, train.batch_size, train.max_steps)
+            for stage in self._programs.method.stages(index)
+        ]
+
+    def learn(self, task: Task, start: Position) -> Generator[Chunk, None, None]:
+        """Runs the task's stages from `start`, pausing after each chunk, and then ends the task."""
+        self._enter(task, start.task)
+        for index, schedule in enumerate(self.schedules(task, start.task)):
+            if index < start.stage:
+                continue
+            stage, step = schedule.stage, start.step if index == start.stage else 0
+            with self._programs.stopwatch.timing(stage.name):
+                if step == 0 and stage.begin:
+                    self.state = self._programs.hook(f"begin {stage.name}", stage.begin, self.state)
+                yield from self._run_stage(schedule, Position(start.task, index, step))
+                if stage.end:
+                    self.state = self._programs.hook(f"end {stage.name}", stage.end, self.state)
+        with self._programs.stopwatch.timing("end_task"):
+            self.state = self._programs.end_task(self.state)
+            to_host(self.state.task)  # waits for it, so that its time counts here
+
+    def _enter(self, task: Task, index: int) -> None:
+        seen = to_host(self.state.seen_classes)
+        current = np.isin(np.arange(len(seen)), task.classes)
+        facts = {"task": np.int32(index), "seen_classes": seen | current, "task_classes": current}
+        self.state = self.state.replace(**to_devices(facts, self._programs.mesh))
+
+    def _run_stage(self, schedule: Schedule, position: Position) -> Iterator[Chunk]:
+        stage, step = schedule.stage, position.step
+        for first, window in self._feeder.windows(schedule, step):
+            end = min(first + self._feeder.length, schedule.steps)
+            while step < end:
+                steps = min(self._chunk_steps.get(stage.name, 1), end - step)
+                began = time.perf_counter()
+                self.state, metrics, diagnostics = self._programs.chunk(
+                    stage, self.state, window, step - first, step - first + steps
+                )
+                self._adapt_chunk(stage.name, (time.perf_counter() - began) / steps)
+                _check_finite(metrics, position.task, stage.name, step)
+                step += steps
+                position = dataclasses.replace(position, step=step)
+                yield Chunk(
+                    self.state, position, stage.name, steps, metrics, diagnostics, step == end
+                )
+
+    def _adapt_chunk(self, stage_name: str, seconds_per_step: float) -> None:
+        """The length of a chunk changes no result, but all hosts must choose the same."""
+        steps = min(max(round(_CHUNK_SECONDS / seconds_per_step), 1), self._feeder.length)
+        (self._chunk_steps[stage_name],) = largest_over_hosts([steps])
+
+
+def _check_finite(metrics: dict[str, np.ndarray], task: int, stage: str, first_step: int) -> None:
+    for name in sorted(metrics, key=lambda name: name != "loss"):
+        if (bad := np.flatnonzero(~np.isfinite(metrics[name]))).size:
+            raise Diverged(
+                f"The {name} became {metrics[name][bad[0]]} in task {task + 1}, stage {stage}, "
+                f"step {first_step + bad[0] + 1}. Nothing was saved after the last good checkpoint."
+                "\nStart again with a lower learning rate or a weaker penalty."
+            )

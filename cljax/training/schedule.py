@@ -1,0 +1,50 @@
+"""Which examples each step of a stage gets: a function of the seed, the task and the stage."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from cljax.core import Stage
+from cljax.data.tasks import Task
+from cljax.randomness import generator
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Each epoch shows every example once, and pads its last batch."""
+
+    task: Task
+    task_index: int
+    stage: Stage
+    seed: int
+    batch_size: int
+    max_steps: int = 0
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.task.train) / self.batch_size)
+
+    @property
+    def first_batch(self) -> int:
+        return round(self.stage.start * self.steps_per_epoch)
+
+    @property
+    def steps(self) -> int:
+        end = round((self.stage.start + self.stage.epochs) * self.steps_per_epoch)
+        return min(max(end - self.first_batch, 1), self.max_steps or end + 1)
+
+    def batches(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns rows of the task [K, B], with −1 for padding, and the epoch [K] of each step."""
+        epochs, batches = np.divmod(self.first_batch + steps, self.steps_per_epoch)
+        order = functools.cache(self._order)
+        rows = [order(epoch)[batch] for epoch, batch in zip(epochs.tolist(), batches, strict=True)]
+        return np.stack(rows), epochs.astype(np.int32)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        size = len(self.task.train)
+        rows = np.full(self.steps_per_epoch * self.batch_size, -1, np.int32)
+        random = generator(self.seed, f"shuffle {self.stage.name}", self.task_index, epoch)
+        rows[:size] = np.arange(size) if self.task.is_stream else random.permutation(size)
+        return rows.reshape(-1, self.batch_size)

@@ -1,0 +1,1 @@
+"""The shipped configs, one for each method."""
