@@ -1,0 +1,37 @@
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+# Set before JAX is imported, and inherited by the commands that tests start. Most of the suite's
+# time is compilation, so its processes share what they compile.
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
+)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLJAX_CACHE_DIR", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """An .npz of 14×14 digits 0 to 3, with 30, 24, 18 and 13 training images and 10 test images."""
+    from cljax.data.sources import bundled
+
+    arrays = {}
+    with np.load(bundled("mnist_sample.npz")) as sample:
+        for part, counts in (("train", (30, 24, 18, 13)), ("test", (10,) * 4)):
+            labels = sample[f"y_{part}"]
+            rows = np.concatenate([np.flatnonzero(labels == d)[:n] for d, n in enumerate(counts)])
+            arrays[f"x_{part}"] = sample[f"x_{part}"][rows, ::2, ::2]
+            arrays[f"y_{part}"] = labels[rows]
+    path = tmp_path_factory.mktemp("data") / "digits.npz"
+    np.savez(path, **arrays)
+    return path

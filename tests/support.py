@@ -1,0 +1,48 @@
+"""Small configs for every method, and helpers to compare states."""
+
+import jax
+import numpy as np
+
+import cljax
+from cljax.config import resolve
+from cljax.config.catalog import METHODS
+from cljax.config.loading import with_overrides
+from cljax.config.schema import flatten
+
+# Every built-in method, and every wrapper over each of its bases, as "base+wrapper".
+ALL_METHODS = [
+    variant
+    for name, entry in METHODS.items()
+    for variant in [f"{base}+{name}" for base in entry.bases] or [name]
+]
+
+_TINY = {
+    "scenario.kind": "split",
+    "scenario.num_tasks": 2,
+    "model.hidden": (16, 16),
+    "model.channels": (4, 4, 8),
+    "train.epochs": 2,
+    "train.batch_size": 8,
+    "train.learning_rate": 0.05,
+    "method.buffer_size": 20,
+    "method.replay_batch_size": 8,
+    "method.gamma": 0.5,
+    "method.pretext_epochs": 1,
+    "method.smoothing_epochs": 1,
+    "method.filters": 8,
+    "run.log_steps": 4,
+}
+
+
+def tiny_config(method, source, overrides=None):
+    """Two tasks of unequal size on the `digits` fixture, with a very small network."""
+    base, _, name = method.rpartition("+")
+    config = cljax.load_config(name, {"method.base": base} if base else {})
+    fields = flatten(config)
+    tiny = {path: value for path, value in _TINY.items() if path in fields}
+    return resolve(with_overrides(config, tiny | {"data.source": str(source)} | (overrides or {})))
+
+
+def leaves(tree):
+    """The arrays of a tree by path, on the host."""
+    return {jax.tree_util.keystr(p): np.array(leaf) for p, leaf in jax.tree.leaves_with_path(tree)}
