@@ -22,10 +22,13 @@ class Benchmark:
 BENCHMARKS: dict[str, Benchmark] = {
     "sample": Benchmark("the bundled MNIST sample; needs no network", "mnist_sample", "rotated", 5),
     "split_mnist": Benchmark("Class-IL, 5 tasks of 2 digits", "mnist", "split", 5),
+    "disjoint_mnist": Benchmark("Class-IL, 10 tasks of 1 digit", "mnist", "split", 10),
     "rot_mnist": Benchmark("Domain-IL, 20 rotations", "mnist", "rotated", 20),
     "perm_mnist": Benchmark("Domain-IL, 20 pixel permutations", "mnist", "permuted", 20),
     "mnist360": Benchmark("General-IL, one stream of turning digits", "mnist", "mnist360", 1),
     "cifar10": Benchmark("Class-IL, 5 tasks of 2 classes", "cifar10", "split", 5),
+    "cifar10_small": Benchmark("cifar10 with a narrow network, for CPUs", "cifar10", "split", 5),
+    "svhn": Benchmark("Class-IL, 5 tasks of 2 digits", "svhn", "split", 5),
     "cifar100": Benchmark("Class-IL, 5 tasks of 20 classes", "cifar100", "split", 5),
     "stl10": Benchmark("Class-IL, 5 tasks of 2 classes, 96×96", "stl10", "split", 5),
     "tiny_imagenet": Benchmark(

@@ -2,7 +2,18 @@
 
 import dataclasses
 
-from cljax.config.schema import Field, positive, share, switch, text, weight, whole
+from cljax.config.schema import (
+    Field,
+    choice,
+    fraction,
+    positive,
+    rates,
+    share,
+    switch,
+    text,
+    weight,
+    whole,
+)
 from cljax.errors import unknown
 
 
@@ -45,6 +56,41 @@ METHODS: dict[str, Entry] = {
             "contrastive_learning_rate": positive(3e-4),
         },
         bases=("er", "oewc", "si"),
+    ),
+    "owm": Entry(
+        "orthogonal weight modification",
+        "cljax.methods.owm:owm",
+        {
+            "momentum": fraction(0.9),
+            "restart_momentum": switch(True),
+            "clip_norm": positive(10.0),
+            "clip_first": switch(False),
+            "conv_alpha_decay": positive(1e-5),
+            "dense_alpha": rates(1.0),
+            "dense_alpha_decay": rates(1e-4, 0.01, 0.1),
+            "smoothing": switch(False),
+            "sigma": positive(1.0),
+            "sigma_ratio": positive(0.9),
+            "smoothing_epochs": whole(10),
+        },
+    ),
+    "s2c2il": Entry(
+        "a pretext on stochastic labels, then OWM with a smoothing curriculum",
+        "cljax.methods.s2c2il:s2c2il",
+        {
+            "base": text("owm"),
+            "pretext": choice("sla", "rotation", "colourisation", "none"),
+            "pretext_heads": whole(3, most=64),
+            "pretext_classes": whole(2, least=2, most=10_000),
+            "pretext_epochs": positive(50.0),
+            "pretext_learning_rate": positive(1e-3),
+            "pretext_weight_decay": weight(1e-5),
+            "weight_sharing": switch(True),
+            "penalty": choice("code", "paper"),
+            "penalty_a": weight(10.0),
+            "penalty_b": weight(18.0),
+        },
+        bases=("owm",),
     ),
 }
 

@@ -55,7 +55,9 @@ def _check_together(flat: Mapping[str, Any]) -> None:
         raise unknown("benchmark", flat["benchmark"], BENCHMARKS)
     base = flat.get("method.base")
     if base in METHODS and METHODS[base].bases:
-        raise UserError(f"{base} cannot be a base itself. Set method.base to er, oewc or si.")
+        raise UserError(f"{base} cannot be a base itself. Set method.base to one that it wraps.")
+    if flat["model.name"] == "convnet" and not flat["model.channels"]:
+        raise UserError("A convnet needs at least one block. Set model.channels.")
     kind, num_tasks = flat["scenario.kind"], flat["scenario.num_tasks"]
     counts = flat["scenario.classes_per_task"]
     if kind != "split" and (

@@ -4,11 +4,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from cljax.config import tarc_protocol
+from cljax.config import owm_protocol, tarc_protocol
 from cljax.config.benchmarks import BENCHMARKS
 from cljax.config.catalog import method_fields
 from cljax.config.schema import FIELDS, nest
 from cljax.errors import unknown
+
+_PROTOCOLS = {"owm": owm_protocol, "s2c2il": owm_protocol}
 
 
 def make_config(method: str, benchmark: str = "", **own_fields: Any) -> ConfigDict:
@@ -23,7 +25,8 @@ def make_config(method: str, benchmark: str = "", **own_fields: Any) -> ConfigDi
     if benchmark not in BENCHMARKS:
         raise unknown("benchmark", benchmark, BENCHMARKS)
     flat = {path: field.default for path, field in (FIELDS | method_fields(method)).items()}
-    preset = BENCHMARKS[benchmark].fields() | tarc_protocol.settings(method, benchmark)
+    protocol = _PROTOCOLS.get(method, tarc_protocol)
+    preset = BENCHMARKS[benchmark].fields() | protocol.settings(method, benchmark)
     flat |= {path: value for path, value in preset.items() if path in flat}
     flat |= {"benchmark": benchmark, "method.name": method}
     flat |= {f"method.{name}": value for name, value in own_fields.items()}

@@ -58,7 +58,8 @@ def sizes(*default: int) -> Field:
 
 def rates(*default: float) -> Field:
     def accepts(values: tuple[Any, ...]) -> bool:
-        return all(type(value) in (int, float) and 0 < value < math.inf for value in values)
+        are_rates = all(type(value) in (int, float) and 0 < value < math.inf for value in values)
+        return are_rates and len(values) > 0
 
     return Field(default, tuple, "numbers above 0, such as (0.1,1)", accepts)
 
@@ -79,8 +80,11 @@ FIELDS: dict[str, Field] = {
     "scenario.classes_per_task": sizes(),
     "scenario.class_order": Field((), tuple, "class names or indices, such as (3,1,0,2)"),
     "scenario.shuffle_classes": switch(False),
-    "model.name": choice("mlp", "resnet18"),
+    "model.name": choice("mlp", "convnet", "resnet18"),
     "model.hidden": sizes(100, 100),
+    "model.channels": sizes(64, 128, 256),
+    "model.kernel_size": choice(2, 1, 3),
+    "model.dropout": fraction(0.2),
     "model.width": whole(64, most=1024),
     "model.use_bias": switch(True),
     "model.standardize": switch(False),

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cljax.config.owm_protocol import DISJOINT_MNIST, NARROW
+
 _MLP = {"model.name": "mlp", "run.eval_batch_size": 2000}
 _DOMAIN = _MLP | {"train.batch_size": 128, "method.replay_batch_size": 128, "method.gamma": 0.6}
 _RESNET = {
@@ -18,6 +20,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "split_mnist": _MLP
     | {"train.batch_size": 10, "method.replay_batch_size": 10, "method.gamma": 0.6},
     "mnist360": _MLP | {"method.replay_batch_size": 16, "method.gamma": 0.5},
+    "disjoint_mnist": DISJOINT_MNIST,
+    "cifar10_small": NARROW,
     "stl10": _RESNET | {"train.epochs": 100.0, "run.eval_batch_size": 32},
     "tiny_imagenet": _RESNET | {"train.epochs": 100.0, "run.eval_batch_size": 64},
 }

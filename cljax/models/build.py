@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from cljax.data.tasks import DataSpec
+from cljax.models.convnet import ConvNet, xavier_normal
 from cljax.models.heads import LinearHead
 from cljax.models.layers import fan_in_uniform
 from cljax.models.mlp import MLP
@@ -17,6 +18,11 @@ def build_network(model: ConfigDict, spec: DataSpec) -> Network:
     backbone: nn.Module
     if model.name == "mlp":
         backbone, head_init = MLP(model.hidden, model.use_bias), nn.initializers.xavier_uniform()
+    elif model.name == "convnet":
+        backbone = ConvNet(
+            model.channels, model.hidden, model.kernel_size, model.dropout, model.use_bias
+        )
+        head_init = xavier_normal
     else:
         backbone, head_init = ResNet(width=model.width), fan_in_uniform
     heads: dict[str, nn.Module] = {"class": LinearHead(spec.num_classes, model.use_bias, head_init)}

@@ -7,6 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from cljax.models.hashing import hashed_bits
+
 # PyTorch's default for weights, with which both papers trained.
 fan_in_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
@@ -55,3 +57,18 @@ def batch_norm(inputs: jax.Array, mask: jax.Array | None, train: bool, name: str
         mask = mask.reshape(-1, *(1,) * (inputs.ndim - 1))
     layer = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-5, dtype=inputs.dtype, name=name)
     return layer(inputs, mask=mask)
+
+
+def dropout(inputs: jax.Array, rate: float, key: jax.Array) -> jax.Array:
+    """Inverted dropout. Threefry bits for every activation would cost more than the layer."""
+    bits = hashed_bits(key, jnp.arange(inputs.size, dtype=jnp.uint32).reshape(inputs.shape))
+    return jnp.where(bits >= jnp.uint32(rate * 2**32), inputs * (1 / (1 - rate)), 0)
+
+
+def max_pool(maps: jax.Array, window: int) -> jax.Array:
+    """Pools [B, H, W, C] over disjoint windows. Tied maxima share the gradient equally."""
+    size, height, width, channels = maps.shape
+    tall, wide = min(window, height), min(window, width)
+    rows, columns = height // tall, width // wide
+    maps = maps[:, : rows * tall, : columns * wide]
+    return maps.reshape(size, rows, tall, columns, wide, channels).max(axis=(2, 4))

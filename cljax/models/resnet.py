@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 
 from cljax.models.layers import batch_norm, conv, fan_in_uniform
+from cljax.models.smoothing import gaussian_blur
 
 
 def _conv(
@@ -58,7 +59,15 @@ class ResNet(nn.Module):
     imagenet_stem: bool = False
 
     @nn.compact
-    def __call__(self, images: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:
+    def __call__(
+        self,
+        images: jax.Array,
+        mask: jax.Array | None,
+        train: bool,
+        sigma: jax.Array | None = None,
+        maps_only: bool = False,
+    ) -> jax.Array:
+        """`sigma` blurs the last maps before their pooling, and `maps_only` returns them."""
         size, stride = (7, 2) if self.imagenet_stem else (3, 1)
         maps = _conv(images, self.width, size, stride, train, "conv1")
         maps = nn.relu(batch_norm(maps, mask, train, "bn1"))
@@ -70,4 +79,5 @@ class ResNet(nn.Module):
                 name = f"layer{level + 1}_{index}"
                 block = Block(self.width * 2**level, stride, self.bottleneck, name=name)
                 maps = block(maps, mask, train)
-        return maps.mean(axis=(1, 2))
+        maps = maps if sigma is None else gaussian_blur(maps, sigma)
+        return maps if maps_only else maps.mean(axis=(1, 2))

@@ -17,15 +17,18 @@ Result = TypeVar("Result")
 
 
 def tap_layers(
-    apply: Callable[[], Result], offsets: Mapping[LayerPath, jax.Array] | None = None
-) -> tuple[Result, PerLayer, PerLayer]:
-    """Calls `apply`, and returns its result with each `nn.Dense`'s and `nn.Conv`'s input and output.
+    apply: Callable[[], Result],
+    offsets: Mapping[LayerPath, jax.Array] | None = None,
+    read: Callable[[nn.Module, jax.Array], Any] = lambda layer, inputs: inputs,
+) -> tuple[Result, dict[LayerPath, Any], PerLayer]:
+    """Returns what `apply` returns, and each `nn.Dense`'s and `nn.Conv`'s input and output.
 
     Args:
       apply: applies a Flax model once.
       offsets: added to the outputs of those layers. The gradient by a zero offset is Δ.
+      read: what to keep of a layer's input.
     """
-    inputs: PerLayer = {}
+    inputs: dict[LayerPath, Any] = {}
     outputs: PerLayer = {}
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -35,7 +38,8 @@ def tap_layers(
         path = context.module.path
         if path in inputs:
             raise ValueError(f"The layer {'/'.join(path)} is applied twice; it cannot be tapped.")
-        inputs[path], outputs[path] = args[0] if args else kwargs["inputs"], output
+        inputs[path] = read(context.module, args[0] if args else kwargs["inputs"])
+        outputs[path] = output
         return output + offsets[path] if offsets and path in offsets else output
 
     with nn.intercept_methods(intercept):

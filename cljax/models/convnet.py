@@ -1,0 +1,90 @@
+"""The small convolutional network of the OWM and S²C²IL papers."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from cljax.models.layers import conv, dropout, max_pool
+from cljax.models.smoothing import gaussian_blur
+
+# The last block pools down to about this side, which bounds the first dense layer's projector.
+_FINAL_SIDE = 4
+xavier_normal = nn.initializers.variance_scaling(1, "fan_avg", "normal")
+
+
+class ConvBlock(nn.Module):
+    """Replication padding, convolution, ReLU, dropout, an optional blur, and max-pooling."""
+
+    width: int
+    kernel_size: int
+    dropout_rate: float
+    use_bias: bool = False
+    is_last: bool = False
+
+    @nn.compact
+    def __call__(self, maps: jax.Array, train: bool, sigma: jax.Array | None = None) -> jax.Array:
+        maps = jnp.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="edge")
+        maps = conv(
+            self.width,
+            self.kernel_size,
+            train=train,
+            padding="VALID",
+            use_bias=self.use_bias,
+            kernel_init=xavier_normal,
+            dtype=maps.dtype,
+            name="conv",
+        )(maps)
+        if train and self.dropout_rate:
+            maps = dropout(maps, self.dropout_rate, self.make_rng("dropout"))
+        window = max(min(maps.shape[1:3]) // _FINAL_SIDE, 2) if self.is_last else 2
+        if sigma is not None:
+            return max_pool(gaussian_blur(nn.relu(maps), sigma), window)
+        return nn.relu(max_pool(maps, window))  # the same as ReLU first, on a quarter of the values
+
+
+class ConvNet(nn.Module):
+    """Maps images [B, H, W, C] through the blocks and the dense layers to features.
+
+    `sigma` blurs the last block's maps before their pooling. `maps_only` stops after the blocks.
+    """
+
+    channels: tuple[int, ...] = (64, 128, 256)
+    hidden: tuple[int, ...] = (1000, 1000)
+    kernel_size: int = 2
+    dropout_rate: float = 0.2
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(
+        self,
+        images: jax.Array,
+        mask: jax.Array | None,
+        train: bool,
+        sigma: jax.Array | None = None,
+        maps_only: bool = False,
+    ) -> jax.Array:
+        maps = images
+        for index, width in enumerate(self.channels):
+            is_last = index == len(self.channels) - 1
+            block = ConvBlock(
+                width,
+                self.kernel_size,
+                self.dropout_rate,
+                self.use_bias,
+                is_last,
+                name=f"block{index}",
+            )
+            maps = block(maps, train, sigma if is_last else None)
+        if maps_only:
+            return maps
+        features = maps.reshape(len(maps), -1)
+        for index, width in enumerate(self.hidden):
+            layer = nn.Dense(
+                width,
+                use_bias=self.use_bias,
+                kernel_init=xavier_normal,
+                dtype=features.dtype,
+                name=f"dense{index}",
+            )
+            features = nn.relu(layer(features))
+        return features

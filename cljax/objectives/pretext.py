@@ -1,0 +1,38 @@
+"""The losses and penalties of S²C²IL's pretext stage."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.core import PyTree
+from cljax.models.hashing import hashed_bits
+from cljax.objectives.classification import cross_entropy
+
+
+def stochastic_labels(key: jax.Array, ids: jax.Array, heads: int, classes: int) -> jax.Array:
+    """Returns uniform labels [B, heads] that depend only on the key and on each image's id [B]."""
+    counters = ids[:, None] * heads + jnp.arange(heads)
+    return (hashed_bits(key, counters) % classes).astype(jnp.int32)
+
+
+def multi_head_loss(
+    logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None
+) -> jax.Array:
+    """Σ_m mean_i CE(logits[i, m], labels[i, m]), for logits [B, M, C] and labels [B, M]."""
+    return cross_entropy(logits, labels, mask).sum()
+
+
+def _sum_of_norms(tree: PyTree) -> jax.Array:
+    # At zero the norm has no derivative; `safe_norm` takes the subgradient 0 there.
+    return optax.tree.sum(jax.tree.map(lambda leaf: optax.safe_norm(leaf, 0.0), tree))
+
+
+def norm_penalty(shared: PyTree, previous: PyTree, heads: PyTree, a: float, b: float) -> jax.Array:
+    """The authors' code: (a/2)·Σ ‖W − W_prev‖ over `shared`, plus (b/2)·Σ ‖W‖ over `heads`."""
+    return a / 2 * _sum_of_norms(optax.tree.sub(shared, previous)) + b / 2 * _sum_of_norms(heads)
+
+
+def squared_penalty(shared: PyTree, previous: PyTree, a: float, b: float) -> jax.Array:
+    """The paper's Eq. 5: (a/2)·‖θ − θ_prev‖² + (b/2)·‖θ‖², least at θ = θ_prev·a/(a + b)."""
+    distance = optax.tree.norm(optax.tree.sub(shared, previous), squared=True)
+    return a / 2 * distance + b / 2 * optax.tree.norm(shared, squared=True)
