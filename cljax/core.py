@@ -50,7 +50,7 @@ class State(Replaceable):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch(Replaceable):
-    """The input of one step. An epoch's last batch is padded to full size and masked.
+    """The input of one step. An epoch's last batches are padded to full size and masked.
 
     Attributes:
       images: uint8 [B, H, W, C].

@@ -13,7 +13,7 @@ from cljax.randomness import generator
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Each epoch shows every example once, and pads its last batch."""
+    """Each epoch shows every example once. Its last batches are padded, and at least half full."""
 
     task: Task
     task_index: int
@@ -47,4 +47,12 @@ class Schedule:
         rows = np.full(self.steps_per_epoch * self.batch_size, -1, np.int32)
         random = generator(self.seed, f"shuffle {self.stage.name}", self.task_index, epoch)
         rows[:size] = np.arange(size) if self.task.is_stream else random.permutation(size)
-        return rows.reshape(-1, self.batch_size)
+        batches = rows.reshape(-1, self.batch_size)
+        remainder = size % self.batch_size
+        # A full-sized step on a handful of images can undo much of the epoch, right at its end.
+        if len(batches) > 1 and 0 < remainder < self.batch_size / 2:
+            shares = np.array_split(rows[size - remainder - self.batch_size : size].copy(), 2)
+            batches[-2:] = -1
+            for batch, share in zip(batches[-2:], shares, strict=True):
+                batch[: len(share)] = share
+        return batches
