@@ -1,12 +1,17 @@
 """The entry points for Python programs. JAX is imported only once there is work for it."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
 from cljax.config import load_config, resolve
+from cljax.storage import absolute
 from cljax.training.run_folder import RunFolder, default_workdir
+
+if TYPE_CHECKING:
+    from cljax.learner.model import Model
 
 
 def train(
@@ -28,3 +33,43 @@ def train(
     from cljax.training.run import run
 
     return run(config, folder)
+
+
+def load(workdir: os.PathLike[str] | str) -> "Model":
+    """Returns the model in a model's folder or in a finished run's, with `predict` and `learn`."""
+    from cljax.learner.model import Model
+
+    return Model.load(workdir)
+
+
+def learn(
+    model_dir: os.PathLike[str] | str,
+    data: os.PathLike[str] | str,
+    config: ConfigDict | str | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    skip_unreadable: bool = False,
+    again: bool = False,
+) -> "Model":
+    """Creates a model from `data`, or teaches the one in `model_dir` more, and returns it.
+
+    If it fails or is killed, the folder keeps the earlier model.
+
+    Args:
+      model_dir: a new or empty folder, a model's, or a finished run's.
+      data: a folder with a folder for each class, or a CSV, `.npz` or Parquet file.
+      config: for a new model, a method's name or a config; by default the analytic head on a
+        pretrained ResNet-50.
+      overrides: config fields by dotted path. On an existing model they hold for this call, and
+        may not change the method or the network.
+      skip_unreadable: whether to pass over unreadable images with a warning.
+      again: whether to learn images that the model has learned before, too.
+    """
+    from cljax.learner import learning
+    from cljax.learner.model import Model
+    from cljax.learner.store import Store
+
+    store = Store(absolute(model_dir))
+    return Model(
+        store, *learning.learn(store, data, config, overrides or {}, skip_unreadable, again)
+    )

@@ -10,13 +10,14 @@ class Benchmark:
     source: str
     kind: str
     num_tasks: int
+    further: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def fields(self) -> dict[str, Any]:
         return {
             "data.source": self.source,
             "scenario.kind": self.kind,
             "scenario.num_tasks": self.num_tasks,
-        }
+        } | self.further
 
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -33,5 +34,19 @@ BENCHMARKS: dict[str, Benchmark] = {
     "stl10": Benchmark("Class-IL, 5 tasks of 2 classes, 96×96", "stl10", "split", 5),
     "tiny_imagenet": Benchmark(
         "Class-IL, 10 tasks of 20 classes, 64×64", "tiny_imagenet", "split", 10
+    ),
+    "imagenet100": Benchmark(
+        "Class-IL, 10 tasks of 10 classes, 224×224, streamed from disk",
+        "imagenet",
+        "split",
+        10,
+        {"data.class_list": "imagenet100", "data.image_size": 224, "data.channels": 3},
+    ),
+    "images": Benchmark(
+        "your own images in data.source; the settings of cljax learn",
+        "",
+        "split",
+        2,
+        {"data.channels": 3},
     ),
 }

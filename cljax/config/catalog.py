@@ -92,6 +92,19 @@ METHODS: dict[str, Entry] = {
         },
         bases=("owm",),
     ),
+    "analytic": Entry(
+        "a closed-form head on patch features or on a pretrained backbone",
+        "cljax.methods.analytic:analytic",
+        {
+            "ridges": rates(0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0),
+            "held_out_per_class": whole(25, most=1000),
+            "filters": whole(256, most=1024),
+            "patch_size": whole(6, least=2, most=16),
+            "threshold": weight(0.25),
+            "whitening_floor": positive(0.1),
+            "mirror": switch(False),
+        },
+    ),
 }
 
 

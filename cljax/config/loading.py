@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cljax.config.catalog import METHODS
-from cljax.config.checks import known_fields
+from cljax.config.checks import known_fields, runs_users_code
 from cljax.config.schema import flatten, nest
 from cljax.errors import UserError, first_line, unknown
 from cljax.plugins import import_file
@@ -24,7 +24,7 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
       spec: such as `tarc`, `tarc:cifar10` or `configs/tarc.py:cifar10`.
       overrides: values by dotted path. Text is converted to the field's type.
     """
-    name, benchmark = re.split(r":(?=[^:/\\]*$)", spec + ("" if _has_benchmark(spec) else ":"))
+    name, benchmark = re.split(r":(?=[^:/\\]*$)", spec + ("" if has_benchmark(spec) else ":"))
     config = _run_config_file(_find(name), benchmark)
     return with_overrides(config, overrides or {})
 
@@ -33,14 +33,16 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
     flat = flatten(config)  # type: ignore[arg-type]
     fields = known_fields(flat | dict(overrides))
     for path, value in overrides.items():
-        if path not in flat and path not in fields:
+        # The fields of a user's method are its function's parameters, checked when it is built.
+        is_own = re.fullmatch(r"method\.\w+", path) and runs_users_code(flat | dict(overrides))
+        if path not in flat and path not in fields and not is_own:
             raise unknown("config field", path, flat)
-        kind = fields[path].kind if path in fields else type(flat[path])
+        kind = fields[path].kind if path in fields else type(flat.get(path))
         flat[path] = _parse(value, kind) if isinstance(value, str) else value
     return ConfigDict(nest(flat))
 
 
-def _has_benchmark(spec: str) -> bool:
+def has_benchmark(spec: str) -> bool:
     # The colon of a Windows drive is followed by a path separator.
     return re.search(r":[^:/\\]*$", spec) is not None
 

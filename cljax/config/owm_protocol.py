@@ -45,6 +45,8 @@ def settings(method: str, benchmark: str) -> dict[str, Any]:
             }
         case "cifar10_small":
             return common | NARROW | _CIFAR10_CURRICULUM | {"method.pretext_epochs": 5.0}
+        case "images":
+            return common | NARROW | {"train.batch_size": 16, "method.pretext_epochs": 5.0}
         case "cifar10":
             return full | _CIFAR10_CURRICULUM
         case "svhn":

@@ -4,13 +4,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from cljax.config import owm_protocol, tarc_protocol
+from cljax.config import analytic_protocol, owm_protocol, tarc_protocol
 from cljax.config.benchmarks import BENCHMARKS
 from cljax.config.catalog import method_fields
 from cljax.config.schema import FIELDS, nest
 from cljax.errors import unknown
 
-_PROTOCOLS = {"owm": owm_protocol, "s2c2il": owm_protocol}
+_PROTOCOLS = {"owm": owm_protocol, "s2c2il": owm_protocol, "analytic": analytic_protocol}
 
 
 def make_config(method: str, benchmark: str = "", **own_fields: Any) -> ConfigDict:

@@ -81,6 +81,7 @@ FIELDS: dict[str, Field] = {
     "scenario.class_order": Field((), tuple, "class names or indices, such as (3,1,0,2)"),
     "scenario.shuffle_classes": switch(False),
     "model.name": choice("mlp", "convnet", "resnet18"),
+    "model.pretrained": text(),
     "model.hidden": sizes(100, 100),
     "model.channels": sizes(64, 128, 256),
     "model.kernel_size": choice(2, 1, 3),

@@ -22,6 +22,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "mnist360": _MLP | {"method.replay_batch_size": 16, "method.gamma": 0.5},
     "disjoint_mnist": DISJOINT_MNIST,
     "cifar10_small": NARROW,
+    "images": NARROW | {"train.batch_size": 32, "method.gamma": 0.2},
+    "imagenet100": _RESNET | {"run.eval_batch_size": 16},
     "stl10": _RESNET | {"train.epochs": 100.0, "run.eval_batch_size": 32},
     "tiny_imagenet": _RESNET | {"train.epochs": 100.0, "run.eval_batch_size": 64},
 }
@@ -48,6 +50,8 @@ def learning_rate(config: Mapping[str, Any]) -> float:
             return 0.01 if buffer_size == 200 else 0.1
         case "split_mnist":
             return 0.03
+        case "images":
+            return 0.02
         case "stl10" | "tiny_imagenet" if without_memory or buffer_size == 500:
             return 0.03
         case _:

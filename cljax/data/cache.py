@@ -25,7 +25,7 @@ from cljax.errors import CljaxError, UserError
 
 _DECODER_VERSION = 1  # raise it whenever the same files would give other pixels or labels
 _ITEMS_AT_ONCE = 256
-_SKIP_HINT = "Mend or remove it, or skip such files: --skip-unreadable (data.skip_unreadable)."
+SKIP_HINT = "Mend or remove it, or skip such files: --skip-unreadable (data.skip_unreadable)."
 
 logger = logging.getLogger(__name__)
 
@@ -128,15 +128,16 @@ def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folde
                 check_header(item)
         image_format = choose_format(_items(split), wanted)
         with (folder / "pixels").open("wb") as file:
+            items = tqdm(_items(split), "Reading", unit=" images", leave=False, disable=None)
             for item, pixels in decode_all(
-                _items(split), image_format, skipped if skip_unreadable else None
+                items, image_format, skipped if skip_unreadable else None
             ):
                 data = pixels.tobytes()
                 file.write(data)
                 labels.append(item.label)
                 digests += hashlib.sha256(data + os.fsencode(item.label)).digest()[:8]
     except UnreadableImage as error:
-        raise UnreadableImage(f"{error}\n{_SKIP_HINT}") from error
+        raise UnreadableImage(f"{error}\n{SKIP_HINT}") from error
     present = set(labels)
     if not present:
         raise UserError(f"{split.name} holds no readable image. Check that it is the right one.")
@@ -166,7 +167,7 @@ def decode_all(
         except UnreadableImage as error:
             return error
 
-    remaining = iter(tqdm(items, "Reading", unit=" images", leave=False, disable=None, delay=1))
+    remaining = iter(items)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
         while group := list(itertools.islice(remaining, _ITEMS_AT_ONCE)):
             apply = map if isinstance(group[0].content, np.ndarray) else threads.map

@@ -41,6 +41,8 @@ def as_examples(split: Decoded, class_names: Sequence[str], resident_mb: int) ->
 
 
 def load_dataset(data: ConfigDict, wanted: ImageFormat, resident_mb: int) -> Dataset:
+    if not data.source:
+        raise UserError("Name your images with --config.data.source=PATH.")
     listed = read_class_list(data.class_list) if data.class_list else []
     train_split, test_split = open_source(data.source, listed)
     if data.test_source:

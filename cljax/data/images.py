@@ -16,6 +16,7 @@ from cljax.errors import UserError, first_line
 MAX_PIXELS = 80_000_000
 # Without `data.image_size`: the largest side that is kept, and the side for mixed sizes.
 _LARGEST_KEPT_SIDE, _MIXED_SIDE = 224, 64
+_SMALL_SIDE = 96
 _DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 # MAX_PIXELS is below the size at which Pillow warns, and has its own message.
@@ -32,12 +33,14 @@ class ImageFormat:
 
     Attributes:
       crop: the share of the largest central box that is kept, along each side.
+      side_for_small: if set, the side to use instead when most images are under 96 pixels.
     """
 
     height: int = 0
     width: int = 0
     channels: int = 0
     crop: float = 1.0
+    side_for_small: int = 0
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -77,7 +80,7 @@ def check_header(item: Item) -> None:
 
 def choose_format(items: Iterable[Item], wanted: ImageFormat) -> ImageFormat:
     """Fills in the zeros of `wanted` from the images' headers."""
-    if all(wanted.shape):
+    if all(wanted.shape) and not wanted.side_for_small:
         return wanted
     sizes, has_colour = [], False
     for item in items:
@@ -87,9 +90,14 @@ def choose_format(items: Iterable[Item], wanted: ImageFormat) -> ImageFormat:
                 has_colour |= image.mode not in ("1", "L", "LA", "I", "F", "I;16", "I;16B")
         except _DECODE_ERRORS:
             continue  # decoding will name it
-    height, width = sizes[0] if sizes else (1, 1)
+    sizes = sizes or [(1, 1)]
+    (height, width), typical_side = sizes[0], statistics.median_low(map(min, sizes))
+    if wanted.side_for_small and typical_side < _SMALL_SIDE:
+        return ImageFormat(
+            wanted.side_for_small, wanted.side_for_small, wanted.channels, wanted.crop
+        )
     if len(set(sizes)) > 1 or max(height, width) > _LARGEST_KEPT_SIDE:
-        height = width = min(statistics.median_low(map(min, sizes)), _MIXED_SIDE)
+        height = width = min(typical_side, _MIXED_SIDE)
     return ImageFormat(
         wanted.height or height,
         wanted.width or width,

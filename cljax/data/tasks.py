@@ -37,10 +37,13 @@ class DataSpec:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     has_boundaries: bool = True
+    crop: float = 1.0
+    pretrained_architecture: str = ""
 
     @property
     def num_classes(self) -> int:
-        return len(self.class_names)
+        """At least 2, because a softmax over a single class has nothing to learn."""
+        return max(len(self.class_names), 2)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataSpec":

@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cljax.config.catalog import METHODS, is_users_own, method_fields
-from cljax.core import Method
+from cljax.core import Method, PyTree
 from cljax.data.tasks import DataSpec
 from cljax.errors import UserError, unknown
 from cljax.methods.setup import Setup
@@ -23,10 +23,11 @@ def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:
         learning_rate=config.train.learning_rate,
         augment=config.train.augment,
         has_boundaries=spec.has_boundaries,
+        is_pretrained=bool(spec.pretrained_architecture),
     )
 
 
-def build_method(config: ConfigDict, spec: DataSpec) -> Method:
+def build_method(config: ConfigDict, spec: DataSpec, backbone_weights: PyTree = None) -> Method:
     """Calls the base's function, if there is a base, and then the method's own.
 
     Each gets the fields of `config.method` that its signature names.
@@ -34,7 +35,7 @@ def build_method(config: ConfigDict, spec: DataSpec) -> Method:
     fields = config.method.to_dict()
     names = [fields.pop(key) for key in ("base", "name") if key in fields]
     accepted = {path.removeprefix("method.") for name in names for path in method_fields(name)}
-    built: Any = build_setup(config, spec)
+    built: Any = build_setup(config, spec).replace(backbone_weights=backbone_weights)
     for name in names:
         function = import_object(name if is_users_own(name) else METHODS[name].target)
         parameters = list(inspect.signature(function).parameters)[1:]

@@ -1,7 +1,6 @@
 """What a method is built from."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,8 @@ class Setup(Replaceable):
       learning_rate: of the supervised stage.
       augment: whether supervised training crops and flips its images.
       has_boundaries: false for a stream, which is seen once and in its own order.
-      load_weights: `(params, batch_stats) -> the same`, with pretrained weights put in.
+      is_pretrained: whether the backbone starts from trained weights.
+      backbone_weights: those `params` and `batch_stats`, while the first state is being made.
     """
 
     network: Network
@@ -34,15 +34,27 @@ class Setup(Replaceable):
     learning_rate: float = 0.1
     augment: bool = False
     has_boundaries: bool = True
-    load_weights: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]] | None = None
+    is_pretrained: bool = False
+    backbone_weights: PyTree = None
+
+    def empty_state(self) -> State:
+        """Returns a state with no parameters, no optimiser state and no memory."""
+        no_classes = jnp.zeros(self.num_classes, bool)
+        return State({}, {}, {}, {}, jnp.zeros((), jnp.int32), no_classes, no_classes)
 
     def new_state(self, key: jax.Array) -> State:
-        """Returns the untrained network, with no optimiser state and no memory."""
+        """Returns `empty_state` with the network as it is before the first task."""
         params, batch_stats = init_network(self.network, key, self.image_shape)
-        if self.load_weights is not None:
-            params, batch_stats = self.load_weights(params, batch_stats)
-        no_classes = jnp.zeros(self.num_classes, bool)
-        return State(params, batch_stats, {}, {}, jnp.zeros((), jnp.int32), no_classes, no_classes)
+        if self.backbone_weights is not None:
+            expected = {"params": params["backbone"], "batch_stats": batch_stats["backbone"]}
+            if jax.tree.map(jnp.shape, self.backbone_weights) != jax.tree.map(jnp.shape, expected):
+                raise UserError(
+                    "The weights of model.pretrained do not fit the architecture in its "
+                    "config.json. Take both files from the same model."
+                )
+            params = params | {"backbone": self.backbone_weights["params"]}
+            batch_stats = batch_stats | {"backbone": self.backbone_weights["batch_stats"]}
+        return self.empty_state().replace(params=params, batch_stats=batch_stats)
 
     def training_inputs(self, images: jax.Array, key: jax.Array) -> jax.Array:
         """Maps uint8 images to floats in [0, 1], augmented if the setup asks for it."""

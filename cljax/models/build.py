@@ -10,13 +10,16 @@ from cljax.models.heads import LinearHead
 from cljax.models.layers import fan_in_uniform
 from cljax.models.mlp import MLP
 from cljax.models.network import Network
+from cljax.models.pretrained import pretrained_backbone
 from cljax.models.resnet import ResNet
 
 
 def build_network(model: ConfigDict, spec: DataSpec) -> Network:
     """Returns the backbone with a class head. Methods add the other heads that they need."""
     backbone: nn.Module
-    if model.name == "mlp":
+    if spec.pretrained_architecture:
+        backbone, head_init = pretrained_backbone(spec.pretrained_architecture), fan_in_uniform
+    elif model.name == "mlp":
         backbone, head_init = MLP(model.hidden, model.use_bias), nn.initializers.xavier_uniform()
     elif model.name == "convnet":
         backbone = ConvNet(
@@ -26,5 +29,6 @@ def build_network(model: ConfigDict, spec: DataSpec) -> Network:
     else:
         backbone, head_init = ResNet(width=model.width), fan_in_uniform
     heads: dict[str, nn.Module] = {"class": LinearHead(spec.num_classes, model.use_bias, head_init)}
-    mean, std = (spec.mean, spec.std) if model.standardize else ((0.0,), (1.0,))
+    standardize = model.standardize or spec.pretrained_architecture
+    mean, std = (spec.mean, spec.std) if standardize else ((0.0,), (1.0,))
     return Network(backbone, heads, mean, std, jnp.dtype(model.dtype))

@@ -1,22 +1,27 @@
 """Everything that a config determines before training: tasks, method and compiled programs."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from cljax.core import State
+from cljax.core import PyTree, State
 from cljax.data.dataset import load_dataset
 from cljax.data.images import ImageFormat
 from cljax.data.scenarios import make_tasks
 from cljax.data.tasks import DataSpec, Task, describe, pooled
 from cljax.evaluation.metrics import accuracy
 from cljax.methods.build import build_method
+from cljax.models.pretrained import read_card, read_weights
 from cljax.training.devices import make_mesh, to_host
-from cljax.training.programs import Programs
+from cljax.training.programs import Pretraining, Programs
 from cljax.training.stopwatch import Stopwatch
+
+# Blowing thumbnails up to a backbone's full size costs three times as much and adds no detail.
+_SIDE_FOR_SMALL_IMAGES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,22 +59,56 @@ class Experiment:
 
 
 def wanted_format(config: ConfigDict) -> ImageFormat:
-    return ImageFormat(config.data.image_size, config.data.image_size, config.data.channels)
+    side = config.data.image_size
+    if not config.model.pretrained:
+        return ImageFormat(side, side, config.data.channels)
+    card = read_card(config.model.pretrained)
+    side_for_small = 0 if side else min(_SIDE_FOR_SMALL_IMAGES, card.side)
+    return ImageFormat(side or card.side, side or card.side, 3, card.crop, side_for_small)
+
+
+def make_spec(
+    config: ConfigDict, first: Task, class_names: Sequence[str], image_format: ImageFormat
+) -> DataSpec:
+    """The spec takes in a pretrained model's card, so that a saved model needs no hub."""
+    spec = dataclasses.replace(describe(first, class_names), crop=image_format.crop)
+    if not config.model.pretrained:
+        return spec
+    card = read_card(config.model.pretrained)
+    return dataclasses.replace(
+        spec, mean=card.mean, std=card.std, pretrained_architecture=card.architecture
+    )
+
+
+def make_programs(
+    config: ConfigDict, spec: DataSpec, stopwatch: Stopwatch | None = None
+) -> Programs:
+    def read_backbone() -> PyTree:
+        weights = read_weights(config.model.pretrained)
+        return {part: weights.get(part) for part in ("params", "batch_stats")}
+
+    pretraining = Pretraining(read_backbone, functools.partial(build_method, config, spec))
+    return Programs(
+        build_method(config, spec),
+        make_mesh(config.run.devices),
+        config.seed,
+        stopwatch,
+        pretraining if config.model.pretrained else None,
+    )
 
 
 def prepare(config: ConfigDict) -> Experiment:
     """Reads the data and builds the method. Every mistake in a resolved config shows here."""
-    stopwatch, mesh = Stopwatch(), make_mesh(config.run.devices)
+    stopwatch = Stopwatch()
     with stopwatch.timing("data"):
         data = load_dataset(config.data, wanted_format(config), config.run.resident_mb)
         tasks, class_names = make_tasks(
             config.scenario, data.train, data.test, data.class_names, config.seed
         )
-        spec = describe(tasks[0], class_names)
-        method = build_method(config, spec)
+        spec = make_spec(config, tasks[0], class_names, data.image_format)
+        programs = make_programs(config, spec, stopwatch)
         # Test images are read after every task, so transform them only once where they fit.
         if sum(task.test.nbytes for task in tasks) <= config.run.resident_mb * 2**20:
             tasks = [dataclasses.replace(task, test=task.test.in_memory()) for task in tasks]
-    lessons = [pooled(tasks)] if method.pools_tasks else tasks
-    programs = Programs(method, mesh, config.seed, stopwatch)
+    lessons = [pooled(tasks)] if programs.method.pools_tasks else tasks
     return Experiment(config, tasks, lessons, spec, data.record, programs)

@@ -1,7 +1,7 @@
 """A method's pure functions, compiled for a mesh. Each is traced once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,19 +51,39 @@ def run_chunk(
     return state, history, stage.diagnostics(state) if stage.diagnostics else {}
 
 
+class Pretraining(NamedTuple):
+    """Weights enter `init` as an argument: as constants they would be copied into its program.
+
+    Attributes:
+      read: `() -> weights`, called only for a new state.
+      method_from: `weights -> the method that starts from them`.
+    """
+
+    read: Callable[[], PyTree]
+    method_from: Callable[[PyTree], Method]
+
+
 class Programs:
     """Every call that takes a state and returns one donates it."""
 
     def __init__(
-        self, method: Method, mesh: Mesh, seed: int, stopwatch: Stopwatch | None = None
+        self,
+        method: Method,
+        mesh: Mesh,
+        seed: int,
+        stopwatch: Stopwatch | None = None,
+        pretraining: Pretraining | None = None,
     ) -> None:
         self.method, self.mesh = method, mesh
         self.stopwatch = stopwatch or Stopwatch()
         self.compiled: dict[str, jax.stages.Compiled] = {}
-        self._seed = to_devices(np.uint32(seed), mesh)
+        self._seed, self._pretraining = to_devices(np.uint32(seed), mesh), pretraining
 
-    def _init(self, seed: jax.Array) -> State:
-        state = self.method.init(addressed_key(seed, "init"))
+    def _init(self, seed: jax.Array, weights: PyTree = None) -> State:
+        method = self.method
+        if self._pretraining and weights is not None:
+            method = self._pretraining.method_from(weights)
+        state = method.init(addressed_key(seed, "init"))
         # A weakly typed leaf would change its type in the first step.
         return jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), state)
 
@@ -77,7 +97,8 @@ class Programs:
         )
 
     def init(self) -> State:
-        return self._call("init", self._init, self._seed, donate=False)
+        weights = to_devices(self._pretraining.read(), self.mesh) if self._pretraining else None
+        return self._call("init", self._init, self._seed, weights, donate=False)
 
     def chunk(
         self, stage: Stage, state: State, window: Window, start: int, stop: int

@@ -27,7 +27,7 @@ def read_npz(path: Path) -> Source:
                 images, labels = (archive[keys[key]] for key in pair)
             if labels.shape[1:] not in ((), (1,)):
                 raise ValueError(f"its labels have the shape {labels.shape}, not one per image")
-            return array_items(str(path), _as_pixels(images), labels.ravel(), names)
+            return array_items(str(path), as_pixels(images), labels.ravel(), names)
 
         return Split(f"{path} ({pair[0]})", [path], items, lambda: names)
 
@@ -40,7 +40,7 @@ def read_npz(path: Path) -> Source:
     return Source(train, split(_TEST_KEYS))
 
 
-def _as_pixels(images: np.ndarray) -> np.ndarray:
+def as_pixels(images: np.ndarray) -> np.ndarray:
     """Returns uint8 [N, H, W] or [N, H, W, C], from either channel order and either scale."""
     if images.ndim == 4 and images.shape[-1] > 4 and images.shape[1] <= 4:
         images = images.transpose(0, 2, 3, 1)

@@ -1,0 +1,1 @@
+"""A saved model that predicts, is evaluated, and learns more."""

@@ -1,0 +1,56 @@
+"""A few feature vectors of each class, on which a closed-form head's settings are chosen."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from cljax.models.hashing import hashed_bits
+
+_LARGEST_SHARE_HELD_OUT = 0.25
+
+
+def content_priorities(images: jax.Array) -> jax.Array:
+    """Returns a positive int32 for each uint8 image [B, ...] that depends on its pixels alone."""
+    pixels = images.reshape(len(images), -1).astype(jnp.uint32)
+    counters = 256 * jnp.arange(pixels.shape[1], dtype=jnp.uint32) + pixels
+    return (hashed_bits(jax.random.key(0), counters).sum(axis=1) >> 2).astype(jnp.int32) + 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeldOut:
+    """Each class's S examples of highest priority: the same ones in whatever order they came.
+
+    Attributes:
+      features: [K, S, D].
+      priorities: int32 [K, S], falling along S, and 0 in an empty slot.
+    """
+
+    features: jax.Array
+    priorities: jax.Array
+
+    @classmethod
+    def empty(cls, classes: int, slots: int, size: int) -> Self:
+        return cls(jnp.zeros((classes, slots, size)), jnp.zeros((classes, slots), jnp.int32))
+
+    def add(
+        self, features: jax.Array, labels: jax.Array, mask: jax.Array, priorities: jax.Array
+    ) -> Self:
+        classes, slots = self.priorities.shape
+        offered = jnp.where((jnp.arange(classes)[:, None] == labels) & mask, priorities, 0)
+        best, sources = jax.lax.top_k(jnp.concatenate([self.priorities, offered], axis=1), slots)
+        old = jax.vmap(lambda held, rows: held[rows])(self.features, sources.clip(max=slots - 1))
+        new = features[(sources - slots).clip(0)]
+        return type(self)(jnp.where((sources < slots)[..., None], old, new), best)
+
+    def rows(self, counts: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns features, labels and mask of up to a quarter of each class of `counts` [K].
+
+        A class of two or three gives one example, and a class of one gives none.
+        """
+        classes, slots, size = self.features.shape
+        quota = jnp.maximum(jnp.floor(counts * _LARGEST_SHARE_HELD_OUT), counts > 1)
+        mask = (jnp.arange(slots) < quota[:, None]) & (self.priorities > 0)
+        return self.features.reshape(-1, size), jnp.repeat(jnp.arange(classes), slots), mask.ravel()

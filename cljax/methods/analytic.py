@@ -1,0 +1,142 @@
+"""A ridge classifier on fixed features, solved in closed form after every task.
+
+It ends as the classifier of joint training, in any order of tasks and with no stored image. The
+idea is that of ACIL (Zhuang et al., 2022) and RanPAC (McDonnell et al., 2023).
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import Batch, Method, Metrics, Stage, State
+from cljax.data.augment import to_float
+from cljax.memory.class_statistics import ClassStatistics
+from cljax.memory.held_out import HeldOut, content_priorities
+from cljax.methods.setup import Setup
+from cljax.models.network import eval_forward
+from cljax.models.patch_features import PatchBank
+from cljax.objectives.contrastive import unit_rows
+
+# Ridge outputs lie near 0 and 1, so these reach from hardly sure to certain.
+_TEMPERATURES = (0.01, 1.0, 41)
+
+
+def analytic(
+    setup: Setup,
+    ridges: Sequence[float] = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0),
+    held_out_per_class: int = 25,
+    filters: int = 256,
+    patch_size: int = 6,
+    threshold: float = 0.25,
+    whitening_floor: float = 0.1,
+    mirror: bool = False,
+) -> Method:
+    """Uses the frozen backbone if it is pretrained, and else patch features from the first task.
+
+    Args:
+      setup: of its budget nothing is used; each task is read once.
+      ridges: the candidates for λ, as multiples of the Gram matrix's mean diagonal.
+      held_out_per_class: the feature vectors kept for choosing λ and the temperature.
+      filters: the number of patch filters. Each gives 18 features.
+      patch_size: a patch's side.
+      threshold: what a filter's response must exceed.
+      whitening_floor: added to the patches' variances before whitening.
+      mirror: whether patch features are the same for an image and its mirror image.
+    """
+
+    def features_of(state: State, images: jax.Array) -> jax.Array:
+        if not setup.is_pretrained:
+            return state.memory["patches"].features(to_float(images), threshold, mirror)
+        outputs = eval_forward(setup.network, state.params, state.batch_stats, to_float(images), ())
+        return unit_rows(jnp.sqrt(outputs["features"]))  # evens out the heavy tails after a ReLU
+
+    def init(key: jax.Array) -> State:
+        if setup.is_pretrained:
+            state = setup.new_state(key)
+            state = state.replace(params={"backbone": state.params["backbone"]})
+        else:
+            bank = PatchBank.empty(filters, patch_size, setup.image_shape[2])
+            state = setup.empty_state().with_memory(patches=bank)
+        blank = jnp.zeros((1, *setup.image_shape), jnp.uint8)
+        classes, size = setup.num_classes, jax.eval_shape(features_of, state, blank).shape[1]
+        return state.with_memory(
+            statistics=ClassStatistics.empty(classes, size),
+            held_out=HeldOut.empty(classes, held_out_per_class, size),
+            weights=jnp.zeros((size, classes)),
+            biases=jnp.zeros(classes),
+            ridge=jnp.float32(ridges[0]),
+            temperature=jnp.float32(1),
+        )
+
+    def observe(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        bank = state.memory["patches"].observe(to_float(batch.images), batch.mask, key)
+        return state.with_memory(patches=bank), {}
+
+    def fit_filters(state: State, key: jax.Array) -> State:
+        return state.with_memory(patches=state.memory["patches"].fit(whitening_floor))
+
+    def accumulate(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        rows = features_of(state, batch.images), batch.labels, batch.mask
+        return state.with_memory(
+            statistics=state.memory["statistics"].add(*rows),
+            held_out=state.memory["held_out"].add(*rows, content_priorities(batch.images)),
+        ), {}
+
+    def solve(state: State) -> State:
+        statistics = state.memory["statistics"]
+        ridge, temperature = choose_settings(statistics, state.memory["held_out"], ridges)
+        weights, biases = statistics.solve(ridge)
+        return state.with_memory(
+            weights=weights, biases=biases, ridge=ridge, temperature=temperature
+        )
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        memory = state.memory
+        scores = jnp.matmul(features_of(state, images), memory["weights"], precision="highest")
+        return (scores + memory["biases"]) / memory["temperature"]
+
+    patch_stage = Stage("patches", 1, observe, end=fit_filters)
+    statistics_stage = Stage("statistics", 1, accumulate)
+
+    def stages(task: int) -> tuple[Stage, ...]:
+        fits_filters = task == 0 and not setup.is_pretrained
+        return (patch_stage, statistics_stage) if fits_filters else (statistics_stage,)
+
+    return Method(init=init, stages=stages, predict=predict, end_task=solve)
+
+
+def choose_settings(
+    statistics: ClassStatistics, held_out: HeldOut, ridges: Sequence[float]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the ridge and temperature with the best class-balanced likelihood on held-out rows.
+
+    The candidates are fitted without those rows. As in Platt scaling, n rows can vouch for a
+    confidence of (n + 1)/(n + 2) at most, so a few lucky ones do not make the model certain.
+    """
+    features, labels, mask = held_out.rows(statistics.counts)
+    rest = statistics.add(features, labels, mask, sign=-1)
+    present, classes = statistics.counts > 0, len(statistics.counts)
+    row_weights = mask / jax.ops.segment_sum(1.0 * mask, labels, classes).clip(1)[labels]
+    doubt = 1 / (mask.sum() + 2)
+    is_label = labels[:, None] == jnp.arange(classes)
+    targets = jnp.where(is_label, 1 - doubt, doubt / (present.sum() - 1).clip(1)) * present
+    temperatures = jnp.geomspace(*_TEMPERATURES)
+
+    def losses_at(ridge: jax.Array) -> jax.Array:
+        weights, biases = rest.solve(ridge)
+        scores = jnp.matmul(features, weights, precision="highest") + biases
+
+        def loss_at(temperature: jax.Array) -> jax.Array:
+            log_probabilities = jax.nn.log_softmax(jnp.where(present, scores / temperature, -1e9))
+            return -row_weights @ (targets * log_probabilities).sum(axis=1)
+
+        return jax.lax.map(loss_at, temperatures)
+
+    candidates = jnp.array(ridges, jnp.float32)
+    # A ridge too small for float32 gives NaN, and loses.
+    losses = jnp.nan_to_num(jax.lax.map(losses_at, candidates), nan=jnp.inf)
+    best = jnp.array(jnp.unravel_index(losses.argmin(), losses.shape))
+    can_choose = mask.any() & (present.sum() > 1)
+    row, column = jnp.where(can_choose, best, jnp.array(losses.shape) // 2)
+    return candidates[row], temperatures[column]

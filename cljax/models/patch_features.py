@@ -1,0 +1,108 @@
+"""Image features from whitened patches, with no gradient training (Coates, Lee and Ng, 2011)."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cljax.core import Replaceable
+from cljax.memory.reservoir import Reservoir
+from cljax.models.layers import patches
+from cljax.objectives.contrastive import unit_rows
+
+GRID = 3
+_WORKING_SIDE = 32  # larger images are scaled down, so that a patch covers a like share of them
+_PATCHES_PER_IMAGE = 16
+_CONTRAST_FLOOR = 10 / 255**2
+
+
+def _normalised_patches(images: jax.Array, size: int) -> jax.Array:
+    """Maps [B, H, W, C] in [0, 1] to [B, H', W', size²·C], each patch with mean 0 and contrast 1."""
+    count, height, width, channels = images.shape
+    sides = np.clip([height, width], size + GRID - 1, _WORKING_SIDE).tolist()
+    windows = patches(
+        jax.image.resize(images, (count, *sides, channels), "linear"), (size,) * 2, (1, 1)
+    )
+    centred = windows - windows.mean(axis=-1, keepdims=True)
+    return centred * jax.lax.rsqrt((centred**2).mean(axis=-1, keepdims=True) + _CONTRAST_FLOOR)
+
+
+def _pooling_matrix(height: int, width: int) -> np.ndarray:
+    """[GRID², H·W]: averages over overlapping tent-shaped regions, one for each cell of the grid."""
+
+    def tents(side: int) -> np.ndarray:
+        distances = (np.arange(side) + 0.5) * GRID / side - (np.arange(GRID)[:, None] + 0.5)
+        weights = np.maximum(1 - np.abs(distances), 0)
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    return np.kron(tents(height), tents(width)).astype(np.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PatchBank(Replaceable):
+    """F filters over patches of P values. `observe` gathers patches, and `fit` makes the filters.
+
+    Attributes:
+      sample: F patches that are not flat.
+      moments: [P + 1, P + 1], Σ (p, 1)(p, 1)ᵀ over all observed patches.
+      filters: [P, F], with the whitening folded in.
+      offsets: [F].
+    """
+
+    sample: Reservoir
+    moments: jax.Array
+    filters: jax.Array
+    offsets: jax.Array
+    size: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, filters: int, size: int, channels: int) -> Self:
+        values = size * size * channels
+        sample = Reservoir.empty(filters, jnp.zeros(values))
+        moments = jnp.zeros((values + 1, values + 1))
+        return cls(sample, moments, jnp.zeros((values, filters)), jnp.zeros(filters), size)
+
+    def observe(self, images: jax.Array, mask: jax.Array, key: jax.Array) -> Self:
+        place_key, sample_key = jax.random.split(key)
+        windows = _normalised_patches(images, self.size)
+        windows = windows.reshape(len(images), -1, windows.shape[-1])
+        places = jax.random.randint(
+            place_key, (len(images), _PATCHES_PER_IMAGE), 0, windows.shape[1]
+        )
+        rows = jax.vmap(lambda of_image, chosen: of_image[chosen])(windows, places)
+        rows, mask = rows.reshape(-1, rows.shape[-1]), jnp.repeat(mask, _PATCHES_PER_IMAGE)
+        extended = jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1) * mask[:, None]
+        has_contrast = (rows**2).mean(axis=1) > 0.5
+        return self.replace(
+            sample=self.sample.add(rows, sample_key, mask & has_contrast),
+            moments=self.moments + jnp.matmul(extended.T, extended, precision="highest"),
+        )
+
+    def fit(self, whitening_floor: float) -> Self:
+        """The filters are the sampled patches, ZCA-whitened and scaled to length 1."""
+        count = self.moments[-1, -1]
+        mean = self.moments[-1, :-1] / count
+        variances, axes = jnp.linalg.eigh(self.moments[:-1, :-1] / count - jnp.outer(mean, mean))
+        whiten = (axes * jax.lax.rsqrt(variances.clip(0) + whitening_floor)) @ axes.T
+        filters = whiten @ unit_rows((self.sample.rows - mean) @ whiten).T * self.sample.filled
+        forgotten = jax.tree.map(jnp.zeros_like, self.sample)
+        return self.replace(sample=forgotten, filters=filters, offsets=-mean @ filters)
+
+    def features(self, images: jax.Array, threshold: float, mirror: bool) -> jax.Array:
+        """Returns [B, 2·GRID²·F]: √ of the pooled excess over `threshold`, for both signs.
+
+        With `mirror`, the pooled responses are averaged with those of the mirrored image.
+        """
+
+        def of_one(image: jax.Array) -> jax.Array:
+            views = jnp.stack([image, image[:, ::-1]] if mirror else [image])
+            windows = _normalised_patches(views, self.size)
+            pooling = np.tile(_pooling_matrix(*windows.shape[1:3]), len(views)) / len(views)
+            responses = windows.reshape(-1, windows.shape[-1]) @ self.filters + self.offsets
+            pooled = [pooling @ jax.nn.relu(sign * responses - threshold) for sign in (1, -1)]
+            return jnp.sqrt(jnp.concatenate(pooled)).ravel()
+
+        return jax.lax.map(of_one, images)
