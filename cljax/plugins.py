@@ -27,6 +27,8 @@ def import_file(path: Path) -> ModuleType:
 def import_object(target: str) -> Any:
     """Returns the object named by `file.py:name` or `package.module:name`."""
     place, _, name = target.rpartition(":")
+    if not place:
+        raise UserError(f"{target!r} cannot be imported. Write it as file.py:function.")
     try:
         module = (
             import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)

@@ -64,6 +64,11 @@ def download(name: str, folder: Path) -> None:
                 f"Try again, or put a sound copy into {folder}."
             ) from error
         except OSError as error:
+            if (folder / file).exists() and pooch.file_hash(folder / file, "md5") != md5:
+                raise UserError(
+                    f"{folder / file} is truncated or damaged, and the download failed "
+                    f"({type(error).__name__}).\nReplace it with a copy of {url}."
+                ) from error
             files = ", ".join(url.rpartition("/")[2] for url in DOWNLOADS[name])
             raise UserError(
                 f"{name} is not complete in {folder}, and the download failed "

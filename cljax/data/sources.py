@@ -64,8 +64,10 @@ def open_source(source: str | Path, classes: Collection[str] = ()) -> Source:
 
 def _open_named(name: str) -> Source:
     layout, folder = LAYOUTS[name], data_dir() / name
+    places = [folder, *(folder / sub for sub in layout.subfolders)]
     # torchvision, with the data folder as its root, leaves out the level of the name.
-    places = [folder, *(root / sub for root in (folder, data_dir()) for sub in layout.subfolders)]
+    # A bare `raw` there could be any IDX data set.
+    places += [data_dir() / sub for sub in layout.subfolders if sub != "raw"]
     places += [data_dir()] if name == "svhn" else []
     if all(layout.missing(place) for place in places):
         if files := find_parquet(folder):
@@ -84,7 +86,8 @@ def _open_imagenet(classes: Collection[str]) -> Source:
     if not folder.is_dir():
         raise UserError(
             "ImageNet needs a registration at image-net.org, so it cannot be downloaded for you.\n"
-            f"Put its class folders into {folder / 'train'} and {folder / 'val'}, or set data.source."
+            f"Put its class folders into {folder / 'train'} and {folder / 'val'}, "
+            "or set data.source."
         )
     return _open_path(folder, classes)
 

@@ -37,8 +37,26 @@ def read_parquet(root: Path, files: Sequence[Path]) -> Source:
     train = named("train") or [path for path in files if path not in test + validation]
     if not train:
         return Source(_split(test or validation))
-    held_out = test or validation
+    held_out = test if test and _has_labels(test[0]) else validation
     return Source(_split(train), _split(held_out) if held_out else None)
+
+
+def _open(path: Path) -> pq.ParquetFile:
+    try:
+        return pq.ParquetFile(path)
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"{path.name}: {error}") from error
+
+
+def _labels(path: Path) -> set[object]:
+    file = _open(path)
+    column = _column(file.schema_arrow, path, _LABEL_COLUMNS)
+    return set(file.read([column])[column].to_pylist())
+
+
+def _has_labels(path: Path) -> bool:
+    """The hub marks withheld test labels, such as ImageNet's, as −1."""
+    return bool(_labels(path) - {-1, None})
 
 
 def _column(schema: pa.Schema, path: Path, candidates: Sequence[str]) -> str:
@@ -53,21 +71,18 @@ def _column(schema: pa.Schema, path: Path, candidates: Sequence[str]) -> str:
 
 
 def _declared_names(path: Path) -> list[str]:
-    schema = pq.read_schema(path)
+    schema = _open(path).schema_arrow
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     label = info.get("features", {}).get(_column(schema, path, _LABEL_COLUMNS), {})
     return distinct(label.get("names", ()))
 
 
 def _items(path: Path) -> Iterator[Item]:
-    try:
-        file = pq.ParquetFile(path)
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"{path.name}: {error}") from error
+    file = _open(path)
     image = _column(file.schema_arrow, path, _IMAGE_COLUMNS)
     label = _column(file.schema_arrow, path, _LABEL_COLUMNS)
     names = _declared_names(path)
-    check_class_count(len(set(file.read([label])[label].to_pylist())), str(path))
+    check_class_count(len(_labels(path)), str(path))
     batches = file.iter_batches(256, columns=[image, label])
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
         content = row[image]

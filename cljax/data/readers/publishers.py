@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import math
 import pickle
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,11 @@ def _plain_or_gzipped(path: Path) -> Path:
 
 
 def _idx_array(path: Path) -> np.ndarray:
-    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    data = path.read_bytes()
+    try:
+        data = gzip.decompress(data) if path.suffix == ".gz" else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{path.name}: {error}") from error
     if len(data) < 4 or data[:3] != b"\0\0\x08":
         raise ValueError(f"{path.name} is not an IDX file of bytes")
     shape = np.frombuffer(data, ">u4", count=data[3], offset=4).tolist()
@@ -55,7 +60,7 @@ def _read_idx(folder: Path, names: Sequence[str] = ()) -> Source:
     def split(*files: str) -> Split:
         images, labels = (_plain_or_gzipped(folder / name) for name in files)
         return Split(
-            f"{images} with its labels",
+            f"{images} with {labels.name}",
             [images, labels],
             lambda: array_items(str(images), _idx_array(images), _idx_array(labels), names),
             lambda: names,
@@ -122,7 +127,8 @@ def _read_stl10(folder: Path) -> Source:
             indices = np.fromfile(labels, np.uint8).astype(int) - 1
             return array_items(str(pixels), images, indices, names())
 
-        return Split(str(pixels), [pixels, labels, folder / "class_names.txt"], items, names)
+        files = [pixels, labels, folder / "class_names.txt"]
+        return Split(f"{pixels} with {labels.name}", files, items, names)
 
     return Source(split("train"), split("test"))
 
@@ -154,6 +160,8 @@ def _read_tiny_imagenet(folder: Path) -> Source:
     table = folder / "val" / "val_annotations.txt"
     rows = [line.split() for line in table.read_text(encoding="utf-8").splitlines()]
     test = [(folder / "val" / "images" / row[0], row[1]) for row in rows if len(row) > 1]
+    if len(test) < (count := len(list(table.parent.glob("images/[!.]*.JPEG")))):
+        raise ValueError(f"{table.name} lists {len(test)} of the {count} validation images")
     return Source(files_split(str(folder / "train"), train), files_split(str(table), test, table))
 
 

@@ -1,8 +1,11 @@
 """Data sets of TensorFlow Datasets, in its `array_record` format, which needs no TensorFlow."""
 
 import importlib.util
+import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from cljax.data.readers import Item, Source, Split, distinct, label_name
 from cljax.errors import UserError, first_line
@@ -13,7 +16,9 @@ def read_tfds(name: str) -> Source:
     import tensorflow_datasets as tfds  # takes seconds
 
     try:
-        builder = tfds.builder(name, file_format="array_record")
+        # TFDS reads the variable only on import, which may come before a notebook sets it.
+        folder = os.environ.get("TFDS_DATA_DIR") or None
+        builder = tfds.builder(name, data_dir=folder, file_format="array_record")
         if not builder.is_prepared():
             if importlib.util.find_spec("tensorflow") is None:
                 raise UserError(
@@ -25,7 +30,8 @@ def read_tfds(name: str) -> Source:
         raise
     except Exception as error:  # TFDS has no base class for its errors
         raise UserError(
-            f"TFDS cannot provide {name!r}: {first_line(error)}.\nCheck the name and $TFDS_DATA_DIR."
+            f"TFDS cannot provide {name!r}: {first_line(error)}.\n"
+            "Check the name and $TFDS_DATA_DIR."
         ) from error
     info = builder.info
     image, label = info.supervised_keys or ("image", "label")
@@ -34,13 +40,24 @@ def read_tfds(name: str) -> Source:
     names = distinct(getattr(info.features[label], "names", ()))
     files = sorted(Path(builder.data_dir).iterdir())
 
+    def records(part: str) -> Iterator[Any]:
+        try:
+            yield from builder.as_data_source(split=part)
+        except RuntimeError as error:  # how ArrayRecord reports a damaged file
+            raise ValueError(error) from error
+
     def split(part: str) -> Split:
         def items() -> Iterator[Item]:
-            for row, record in enumerate(builder.as_data_source(split=part), start=1):
+            for row, record in enumerate(records(part), start=1):
                 origin = f"tfds:{name}, {part} record {row}"
                 yield Item(origin, record[image], label_name(int(record[label]), names))
 
         return Split(f"tfds:{name} ({part})", files, items, lambda: names)
 
-    held_out = [part for part in ("test", "validation") if part in info.splits]
+    # TFDS marks withheld test labels, such as ImageNet's, as −1.
+    held_out = [
+        part
+        for part in ("test", "validation")
+        if part in info.splits and any(record[label] >= 0 for record in islice(records(part), 1))
+    ]
     return Source(split("train"), split(held_out[0]) if held_out else None)
