@@ -8,6 +8,7 @@ from cljax.config import resolve
 from cljax.config.catalog import METHODS
 from cljax.config.loading import with_overrides
 from cljax.config.schema import flatten
+from cljax.core import Batch
 
 # Every built-in method, and every wrapper over each of its bases, as "base+wrapper".
 ALL_METHODS = [
@@ -46,3 +47,11 @@ def tiny_config(method, source, overrides=None):
 def leaves(tree):
     """The arrays of a tree by path, on the host."""
     return {jax.tree_util.keystr(p): np.array(leaf) for p, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def make_batch(seed, image_shape, real, size=6):
+    """Random images of three classes, of which the first `real` are not masked."""
+    random = np.random.default_rng(seed)
+    images = random.integers(0, 256, (size, *image_shape), np.uint8)
+    labels, ids = random.integers(0, 3, size, np.int32), np.arange(size, dtype=np.int32)
+    return Batch(images, labels, ids < real, ids, np.int32(0), np.float32(0))

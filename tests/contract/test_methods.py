@@ -1,0 +1,140 @@
+"""What every method promises the loop. A new entry in the catalog is tested here by itself."""
+
+import collections
+import dataclasses
+import signal
+
+import chex
+import jax
+import numpy as np
+import pytest
+from support import ALL_METHODS, leaves, tiny_config
+
+import cljax
+from cljax.errors import Interrupted
+from cljax.training import experiment, loop, run
+from cljax.training.checkpoints import Checkpoints
+from cljax.training.devices import to_devices
+from cljax.training.programs import addressed_key
+from cljax.training.run_folder import RunFolder
+
+
+class WholeRun:
+    """An uninterrupted run, with its traces counted and each stage's last start recorded."""
+
+    def __init__(self, config, workdir):
+        self.config, self.traces, self.starts = config, collections.Counter(), {}
+        build_method = experiment.build_method
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(experiment, "build_method", lambda *a: self._counted(build_method(*a)))
+            self.experiment = experiment.prepare(config)
+            self.programs = self.experiment.programs
+            patch.setattr(self.programs, "chunk", self._recorded(self.programs.chunk))
+            self.results = self.train(workdir)
+        self.traces_of_run = dict(self.traces)
+        self.state = self.saved_state(workdir)
+
+    def _counted(self, method):
+        def counted(stage):
+            def step(*inputs):
+                self.traces[stage.name] += 1
+                return stage.step(*inputs)
+
+            return stage.replace(step=step)
+
+        return method.replace(stages=lambda task: [counted(s) for s in method.stages(task)])
+
+    def _recorded(self, chunk):
+        def record(stage, state, window, start, stop):
+            if start == 0 and window.steps[0] == 0:
+                self.starts[stage.name] = stage, *jax.tree.map(np.array, (state, window))
+            return chunk(stage, state, window, start, stop)
+
+        return record
+
+    def train(self, workdir):
+        """Reuses the compiled programs, which hold no state, to spare the time."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(run, "prepare", lambda config: self.experiment)
+            return cljax.train(self.config, workdir)
+
+    def saved_state(self, workdir):
+        checkpoints = Checkpoints(RunFolder(workdir).checkpoints)
+        return leaves(checkpoints.restore(self.programs.abstract_state())[0])
+
+    def compiled_step(self, stage, state, window):
+        state, window = to_devices(jax.tree.map(np.array, (state, window)), self.programs.mesh)
+        state, metrics, _ = self.programs.chunk(stage, state, window, 0, 1)
+        return leaves(state), {name: values[0] for name, values in metrics.items()}
+
+
+@pytest.fixture(scope="module", params=ALL_METHODS)
+def whole(request, digits, tmp_path_factory):
+    return WholeRun(tiny_config(request.param, digits), tmp_path_factory.mktemp("whole"))
+
+
+def test_each_stage_is_traced_once_although_tasks_differ_in_size(whole):
+    assert len({task["train_size"] for task in whole.results["tasks"]}) == 2
+    lessons = range(len(whole.experiment.lessons))
+    names = {stage.name for task in lessons for stage in whole.programs.method.stages(task)}
+    assert whole.traces_of_run == dict.fromkeys(names, 1)
+
+
+def test_a_jitted_step_equals_the_eager_one(whole):
+    for stage, state, window in whole.starts.values():
+        jitted_state, jitted_metrics = whole.compiled_step(stage, state, window)
+        state, window = jax.tree.map(jax.numpy.asarray, (state, window))
+        key = addressed_key(np.uint32(whole.config.seed), state.task, stage.name, 0)
+        eager_state, eager_metrics = stage.step(state, window.batch(0), key)
+        chex.assert_trees_all_equal_shapes_and_dtypes(eager_state, state)
+        # Adam scales up the rounding noise in the zero gradient of a bias before BatchNorm.
+        atol = 1e-3 if stage.name == "contrastive" else 1e-5
+        chex.assert_trees_all_close(leaves(eager_state), jitted_state, rtol=1e-3, atol=atol)
+        chex.assert_trees_all_close(eager_metrics, jitted_metrics, rtol=1e-4, atol=1e-5)
+
+
+def test_masked_rows_change_nothing(whole):
+    def step(stage, state, window, rows, filler):
+        """Rows of −1 are padding, which shows the task's first image."""
+        window = jax.tree.map(np.array, window)
+        window.rows[0] = rows
+        window.images[0] = 255 * filler
+        window.labels[0, -3:], window.ids[0, -3:] = filler, filler
+        return whole.compiled_step(stage, state, window)
+
+    padded, full = [1, 2, 3, 4, 5, -1, -1, -1], [1, 2, 3, 4, 5, 0, 0, 0]
+    for start in whole.starts.values():
+        chex.assert_trees_all_equal(step(*start, padded, 0), step(*start, padded, 1))
+        with pytest.raises(AssertionError):  # the same change matters once the rows are real
+            chex.assert_trees_all_equal(step(*start, full, 0), step(*start, full, 1))
+
+
+def test_a_run_stopped_inside_each_stage_ends_as_the_whole_run(whole, tmp_path, monkeypatch):
+    lessons = range(len(whole.experiment.lessons))
+    # Every stage of the last task, and the last one of the first; for stages that only an earlier
+    # task has, that task's.
+    last_of_name = {
+        stage.name: (task, index)
+        for task in lessons
+        for index, stage in enumerate(whole.programs.method.stages(task))
+    }
+    places = {*last_of_name.values(), (0, len(whole.programs.method.stages(0)) - 1)}
+    stops, learn = sorted(places), loop.Loop.learn
+
+    def learn_until_signal(self, task, start):
+        for chunk in learn(self, task, start):
+            if stops and dataclasses.astuple(chunk.position) == (*stops[0], 2):
+                stops.pop(0)
+                signal.raise_signal(signal.SIGTERM)
+            yield chunk
+
+    monkeypatch.setattr(loop.Loop, "learn", learn_until_signal)
+    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)  # one step at a time, unlike the whole run
+    for _ in places:
+        with pytest.raises(Interrupted):
+            whole.train(tmp_path)
+    results = whole.train(tmp_path)
+
+    chex.assert_trees_all_equal(whole.saved_state(tmp_path), whole.state, strict=True)
+    assert results["accuracy_matrix"] == whole.results["accuracy_matrix"]
+    assert results["task_il_accuracy"] == whole.results["task_il_accuracy"]

@@ -1,0 +1,88 @@
+import importlib.util
+import io
+import shutil
+
+import pytest
+from PIL import Image
+from published import load, random_data
+
+from cljax import UserError
+
+DATA = random_data((6, 6, 3), ["plane", "car", "bird"])
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """A TFDS folder with the data set `tiny_shapes`, written without TensorFlow."""
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core import visibility
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    folder = tmp_path_factory.mktemp("tfds")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        # TFDS's lists of stock and community data sets are in buckets, which tests must not ask.
+        visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]),
+    ):
+        patch.setattr(gcs_utils, "_is_gcs_disabled", True)
+
+        class TinyShapes(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+            VERSION = tfds.core.Version("1.0.0")
+
+            def _info(self):
+                image = tfds.features.Image(shape=(6, 6, 3))
+                label = tfds.features.ClassLabel(names=DATA.names)
+                features = tfds.features.FeaturesDict({"image": image, "label": label})
+                return tfds.core.DatasetInfo(builder=self, features=features)
+
+            def _split_generators(self, dl_manager):
+                parts = *DATA.parts(test="validation"), ("test", DATA.train, [-1, -1])
+                return {part: self._generate_examples(*arrays) for part, *arrays in parts}
+
+            def _generate_examples(self, images, labels):
+                for row, label in enumerate(labels):
+                    file = io.BytesIO()  # TFDS would encode an array with TensorFlow
+                    Image.fromarray(images[row]).save(file, "PNG")
+                    yield row, {"image": io.BytesIO(file.getvalue()), "label": label}
+
+        TinyShapes(data_dir=folder, file_format="array_record").download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def folder(prepared, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(shutil.copytree(prepared, tmp_path / "tfds")))
+    return tmp_path / "tfds"
+
+
+def test_a_prepared_data_set_is_read_without_its_unlabelled_test_split():
+    def pairs(images, labels):  # TFDS shuffles the records
+        return sorted(zip(map(bytes, images), labels, strict=True))
+
+    data = load("tfds:tiny_shapes")
+    assert data.class_names == DATA.names
+    for examples, (_, images, labels) in zip((data.train, data.test), DATA.parts(), strict=True):
+        assert pairs(examples.images(), examples.labels.tolist()) == pairs(images, labels)
+
+
+@pytest.mark.parametrize("fault", ["truncated", "missing"])
+def test_a_damaged_record_file_is_named(fault, folder):
+    path = next(folder.rglob("*-train.array_record*"))
+    path.write_bytes(path.read_bytes()[:300]) if fault == "truncated" else path.unlink()
+    with pytest.raises(UserError, match="Cannot read tfds:tiny_shapes") as caught:
+        load("tfds:tiny_shapes")
+    assert len(str(caught.value).splitlines()) <= 3
+
+
+def test_an_unknown_name_gets_a_short_message():
+    with pytest.raises(UserError, match="TFDS cannot provide 'tiny_shaps'") as caught:
+        load("tfds:tiny_shaps")
+    assert len(str(caught.value).splitlines()) <= 3
+
+
+@pytest.mark.skipif(importlib.util.find_spec("tensorflow") is not None, reason="would download")
+def test_preparing_without_tensorflow_names_the_extra():
+    with pytest.raises(UserError, match="`tensorflow` extra"):
+        load("tfds:mnist")

@@ -1,0 +1,102 @@
+import chex
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+from cljax.models.heads import LinearHead, ProjectionHead
+from cljax.models.layers import batch_norm, conv_as_matmul
+from cljax.models.mlp import MLP
+from cljax.models.network import Network, eval_forward, init_network, train_forward
+from cljax.models.resnet import ResNet
+
+KEY = jax.random.key(0)
+
+
+def shapes_of(network, image_shape):
+    return jax.eval_shape(lambda: init_network(network, KEY, image_shape))
+
+
+def count(tree):
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def test_resnet18_has_the_usual_number_of_parameters():
+    network = Network(ResNet(), {"class": LinearHead(10)})
+    params, stats = shapes_of(network, (32, 32, 3))
+    assert count(params) == 11_173_962
+    images = jax.ShapeDtypeStruct((2, 96, 96, 3), np.float32)
+    outputs = jax.eval_shape(lambda *inputs: eval_forward(network, *inputs), params, stats, images)
+    assert (outputs["features"].shape, outputs["class"].shape) == ((2, 512), (2, 10))
+
+
+def test_the_mlp_and_the_projection_head_have_their_published_sizes():
+    heads = {"class": LinearHead(10), "projection": ProjectionHead((1000, 512, 128))}
+    params, _ = shapes_of(Network(MLP(), heads), (28, 28, 1))
+    assert count([params["backbone"], params["heads_class"]]) == 785 * 100 + 101 * 100 + 101 * 10
+    assert count(params["heads_projection"]) == 101 * 1000 + 1000 * 512 + 2 * 512 + 513 * 128
+
+
+@pytest.mark.parametrize(
+    ("size", "strides", "padding"),
+    [
+        ((3, 3), (1, 1), ((1, 1), (1, 1))),
+        ((3, 3), (2, 2), ((1, 1), (1, 1))),
+        ((1, 1), (2, 2), ((0, 0), (0, 0))),
+        ((2, 3), (1, 2), "VALID"),
+    ],
+)
+def test_conv_as_matmul_and_its_gradients_equal_lax(size, strides, padding):
+    random = np.random.default_rng(0)
+    images, kernel = random.normal(size=(2, 7, 6, 3)), random.normal(size=(*size, 3, 4))
+
+    def with_gradients(convolve):
+        def apply(images, kernel):
+            layout = ("NHWC", "HWIO", "NHWC")
+            maps = convolve(images, kernel, strides, padding, dimension_numbers=layout)
+            return (maps**2).mean(), maps
+
+        return jax.jit(jax.grad(apply, (0, 1), has_aux=True))(images, kernel)
+
+    expected = with_gradients(jax.lax.conv_general_dilated)
+    chex.assert_trees_all_close(with_gradients(conv_as_matmul), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_batch_norm_takes_its_statistics_from_the_real_rows():
+    class Normalise(nn.Module):
+        @nn.compact
+        def __call__(self, inputs, mask):
+            return batch_norm(inputs, mask, True, "bn")
+
+    inputs = np.random.default_rng(0).normal(1, 2, (5, 3, 3, 2)).astype(np.float32)
+    mask = np.array([True, False, True, True, False])
+    inputs[~mask] = 1e3
+
+    @jax.jit
+    def apply(inputs, mask):
+        variables = Normalise().init(KEY, inputs, mask)
+        return Normalise().apply(variables, inputs, mask, mutable=["batch_stats"])
+
+    outputs, updated = apply(inputs, mask)
+    mean, variance = inputs[mask].mean(axis=(0, 1, 2)), inputs[mask].var(axis=(0, 1, 2))
+    expected = (inputs[mask] - mean) / np.sqrt(variance + 1e-5)
+    np.testing.assert_allclose(np.asarray(outputs)[mask], expected, atol=1e-5)
+    running = {"mean": 0.1 * mean, "var": 0.9 + 0.1 * variance}
+    chex.assert_trees_all_close(updated["batch_stats"]["bn"], running, rtol=1e-5)
+
+
+def test_padding_reaches_no_batch_norm_of_a_resnet_or_its_projection_head():
+    network = Network(ResNet((1, 1), width=2), {"projection": ProjectionHead((4, 4, 4))})
+    random = np.random.default_rng(0)
+    variables = jax.tree.map(
+        lambda leaf: random.normal(size=leaf.shape).astype("f4"), shapes_of(network, (4, 4, 3))
+    )
+
+    @jax.jit
+    def forward(images, mask):
+        outputs, stats = train_forward(network, *variables, images, mask, KEY, ("projection",))
+        return outputs["projection"][:4], stats
+
+    images = random.random((6, 4, 4, 3))
+    padded, alone = forward(images, np.arange(6) < 4), forward(images[:4], np.ones(4, bool))
+    chex.assert_trees_all_close(padded, alone, rtol=1e-3, atol=1e-4)
