@@ -54,7 +54,7 @@ class Projector:
         """Takes in `rows` [M, D]. It equals, for each row r, k = P r; P ← P − k kᵀ/(α + rᵀk).
 
         With V = rows·S and the QR decomposition [√α·I; Vᵀ] = [Q₁; Q₂] U, the new root is
-        S (I − Q₂ (I + Q₁)⁻¹ Q₂ᵀ).
+        S (I − Q₂ (I + Q₁ᵀ)⁻¹ Q₂ᵀ).
         """
         v = _dot(rows.astype(jnp.float32), self.root)
         if len(v) > len(self.root):  # only VᵀV matters, and D rows can carry it
@@ -64,7 +64,7 @@ class Projector:
         q *= jnp.sign(u.diagonal())  # a positive diagonal keeps I + Q₁ far from singular
         q1, q2 = q[: len(v)], q[len(v) :]
         return type(self)(
-            self.root - _dot(_dot(self.root, q2), solve_triangular(identity + q1, q2.T))
+            self.root - _dot(_dot(self.root, q2), solve_triangular(identity + q1, q2.T, trans="T"))
         )
 
     def update_and_project(
