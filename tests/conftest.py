@@ -10,7 +10,7 @@ import pytest
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
 )
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,3 +35,21 @@ def digits(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "digits.npz"
     np.savez(path, **arrays)
     return path
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """Returns a pretrained model's name once it is fetched, and skips the test if it cannot be."""
+    from cljax.errors import UserError
+    from cljax.models.pretrained import read_card, read_weights
+
+    def fetch(name):
+        try:
+            read_card(name), read_weights(name)
+        except UserError as error:
+            if "hub did not provide" not in str(error):
+                raise
+            pytest.skip(f"{name} needs the Hugging Face hub")
+        return name
+
+    return fetch

@@ -1,6 +1,7 @@
 """What every method promises the loop. A new entry in the catalog is tested here by itself."""
 
 import collections
+import contextlib
 import dataclasses
 import signal
 
@@ -73,6 +74,17 @@ def whole(request, digits, tmp_path_factory):
     return WholeRun(tiny_config(request.param, digits), tmp_path_factory.mktemp("whole"))
 
 
+@contextlib.contextmanager
+def quick_compilation():
+    """An eager step compiles hundreds of small operations, and runs each on a few numbers."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
 def test_each_stage_is_traced_once_although_tasks_differ_in_size(whole):
     assert len({task["train_size"] for task in whole.results["tasks"]}) == 2
     lessons = range(len(whole.experiment.lessons))
@@ -85,7 +97,8 @@ def test_a_jitted_step_equals_the_eager_one(whole):
         jitted_state, jitted_metrics = whole.compiled_step(stage, state, window)
         state, window = jax.tree.map(jax.numpy.asarray, (state, window))
         key = addressed_key(np.uint32(whole.config.seed), state.task, stage.name, 0)
-        eager_state, eager_metrics = stage.step(state, window.batch(0), key)
+        with quick_compilation():
+            eager_state, eager_metrics = stage.step(state, window.batch(0), key)
         chex.assert_trees_all_equal_shapes_and_dtypes(eager_state, state)
         # Adam scales up the rounding noise in the zero gradient of a bias before BatchNorm.
         atol = 1e-3 if stage.name == "contrastive" else 1e-5
@@ -98,7 +111,7 @@ def test_masked_rows_change_nothing(whole):
         """Rows of −1 are padding, which shows the task's first image."""
         window = jax.tree.map(np.array, window)
         window.rows[0] = rows
-        window.images[0] = 255 * filler
+        window.images[0] = np.random.default_rng(filler).integers(0, 256, window.images.shape[1:])
         window.labels[0, -3:], window.ids[0, -3:] = filler, filler
         return whole.compiled_step(stage, state, window)
 

@@ -134,6 +134,13 @@ def test_each_epoch_shows_each_image_once_in_a_new_order():
     assert first != second
 
 
+def test_a_small_remainder_is_shared_between_the_last_two_batches():
+    schedule = Schedule(tasks_of()[1], 1, Stage("stage", 1, None), seed=0, batch_size=5)
+    rows, _ = schedule.batches(np.arange(schedule.steps))
+    assert (rows >= 0).sum(axis=1).tolist() == [5, 3, 3]
+    assert sorted(rows[rows >= 0]) == list(range(11))
+
+
 class TestMnist360:
     PER_VISIT = np.arange(2, 12)
     DATA = examples(12 * PER_VISIT, side=8)
