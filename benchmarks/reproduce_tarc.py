@@ -1,6 +1,6 @@
 """Runs the MNIST columns of the TARC paper's Tables 1 and 2, and prints them beside the paper's.
 
-    python benchmarks/reproduce_tarc.py runs/tarc-paper
+    python -m benchmarks.reproduce_tarc runs/tarc-paper
 
 Finished runs are looked up and unfinished ones resumed, so the script can be stopped at any time.
 """

@@ -1,5 +1,6 @@
 """The command line: flags in, one library call, exit code out."""
 
+import io
 import logging
 import os
 import sys
@@ -13,6 +14,8 @@ from cljax.errors import CljaxError, UserError, unknown
 
 def main(argv: Sequence[str] | None = None) -> int:
     _configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a class name's script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

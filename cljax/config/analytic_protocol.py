@@ -19,9 +19,9 @@ def settings(method: str, benchmark: str) -> dict[str, Any]:
     if "mnist" in benchmark or benchmark == "cifar10_small":
         return _PATCHES | {"method.filters": 128, "method.mirror": benchmark == "cifar10_small"}
     return _PATCHES | {
-        "method.filters": 448,
+        "method.filters": 320,
         "method.mirror": benchmark != "svhn",
-        "method.ridges": (0.03, 0.1, 0.3),
+        "method.ridges": (0.003, 0.01, 0.03, 0.1),
         "method.held_out_per_class": 100 if benchmark in ("cifar10", "svhn") else 25,
         "train.batch_size": 500,
     }

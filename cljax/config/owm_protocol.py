@@ -22,6 +22,13 @@ DISJOINT_MNIST = {
 }
 _MNIST = NARROW | {"train.epochs": 3.0, "method.pretext_epochs": 2.0, "method.smoothing_epochs": 1}
 _CIFAR10_CURRICULUM = {"method.sigma": 1.0, "method.sigma_ratio": 0.9}
+# Two fifths of the papers' 25 epochs, at a rate chosen on validation data.
+_SMALL_BUDGET = {
+    "train.epochs": 10.0,
+    "train.learning_rate": 0.05,
+    "method.smoothing_epochs": 4,
+    "method.pretext_epochs": 4.0,
+}
 
 
 def settings(method: str, benchmark: str) -> dict[str, Any]:
@@ -44,7 +51,7 @@ def settings(method: str, benchmark: str) -> dict[str, Any]:
                 "method.dense_alpha_decay": (0.001, 1.0),
             }
         case "cifar10_small":
-            return common | NARROW | _CIFAR10_CURRICULUM | {"method.pretext_epochs": 5.0}
+            return common | NARROW | _CIFAR10_CURRICULUM | _SMALL_BUDGET
         case "images":
             return common | NARROW | {"train.batch_size": 16, "method.pretext_epochs": 5.0}
         case "cifar10":

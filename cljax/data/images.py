@@ -133,8 +133,17 @@ def _opaque_8_bit(image: Image.Image) -> Image.Image:
 
 
 def _fit(image: Image.Image, target: ImageFormat) -> Image.Image:
-    scale = target.crop * min(image.width / target.width, image.height / target.height)
-    left = max((image.width - scale * target.width) / 2, 0)
-    top = max((image.height - scale * target.height) / 2, 0)
-    box = (left, top, image.width - left, image.height - top)
-    return image.resize((target.width, target.height), Image.Resampling.BICUBIC, box)
+    """Scales and crops as timm does, but never builds the parts that the crop would drop."""
+    scale = max(target.width / image.width, target.height / image.height) / target.crop
+
+    def kept(side: int, wanted: int) -> tuple[float, float]:
+        scaled = int(side * scale + 1e-6)
+        start = round((scaled - wanted) / 2)
+        return start * side / scaled, (start + wanted) * side / scaled
+
+    (left, right), (top, bottom) = (
+        kept(image.width, target.width),
+        kept(image.height, target.height),
+    )
+    size = target.width, target.height
+    return image.resize(size, Image.Resampling.BICUBIC, (left, top, right, bottom))

@@ -77,7 +77,7 @@ class Model:
         skip_unreadable: bool = False,
         again: bool = False,
     ) -> "Model":
-        """Learns `data` as `cljax.learn` does, updates this object and its folder, and returns it."""
+        """Learns `data` as `cljax.learn`. Updates the folder and this object, and returns it."""
         self.manifest, self.programs, self.state = learning.learn(
             self.store, data, None, overrides or {}, skip_unreadable, again
         )

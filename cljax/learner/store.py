@@ -53,9 +53,7 @@ class Store:
     def read_manifest(self) -> Manifest | None:
         """Returns None for a folder in which a new model may be made."""
         if self.folder.exists() and not self.folder.is_dir():
-            raise UserError(
-                f"{self.folder} is a file. Give the model's folder first, then the data."
-            )
+            raise UserError(f"{self.folder} is a file. Give the model's folder first.")
         try:
             if self._manifest.exists():
                 stored = read_json(self._manifest)

@@ -27,8 +27,8 @@ def analytic(
     ridges: Sequence[float] = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0),
     held_out_per_class: int = 25,
     filters: int = 256,
-    patch_size: int = 6,
-    threshold: float = 0.25,
+    patch_size: int = 4,
+    threshold: float = 0.5,
     whitening_floor: float = 0.1,
     mirror: bool = False,
 ) -> Method:

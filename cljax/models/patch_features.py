@@ -19,7 +19,7 @@ _CONTRAST_FLOOR = 10 / 255**2
 
 
 def _normalised_patches(images: jax.Array, size: int) -> jax.Array:
-    """Maps [B, H, W, C] in [0, 1] to [B, H', W', size²·C], each patch with mean 0 and contrast 1."""
+    """Maps [B, H, W, C] in [0, 1] to [B, H', W', size²·C], each with mean 0 and contrast 1."""
     count, height, width, channels = images.shape
     sides = np.clip([height, width], size + GRID - 1, _WORKING_SIDE).tolist()
     windows = patches(
@@ -30,7 +30,7 @@ def _normalised_patches(images: jax.Array, size: int) -> jax.Array:
 
 
 def _pooling_matrix(height: int, width: int) -> np.ndarray:
-    """[GRID², H·W]: averages over overlapping tent-shaped regions, one for each cell of the grid."""
+    """[GRID², H·W]: averages over overlapping tent-shaped regions, one for each grid cell."""
 
     def tents(side: int) -> np.ndarray:
         distances = (np.arange(side) + 0.5) * GRID / side - (np.arange(GRID)[:, None] + 0.5)

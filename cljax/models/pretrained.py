@@ -61,7 +61,7 @@ def _fetch(name: str, file: str) -> Path:
 
 
 def read_card(name: str) -> Card:
-    """`name` is a local folder or a model on the Hugging Face hub, such as timm/resnet18.a1_in1k."""
+    """`name` is a folder, or a model on the Hugging Face hub such as timm/resnet18.a1_in1k."""
     path = _fetch(name, "config.json")
     try:
         config = json.loads(path.read_bytes())
@@ -80,13 +80,13 @@ def read_card(name: str) -> Card:
 
 
 def read_weights(name: str) -> dict[str, PyTree]:
-    """Returns the backbone's `params` and `batch_stats`, and the ImageNet `head`, in Flax's layout."""
+    """Returns the backbone's `params` and `batch_stats`, and the ImageNet `head`, for Flax."""
     path = _fetch(name, "model.safetensors")
     try:
         tensors = safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, TypeError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Fetch it again.") from error
-    flat = {}
+    flat: dict[tuple[str, ...], np.ndarray] = {}
     for key, stored in tensors.items():
         # `layer1.0.downsample.1.bias` is the bias of `layer1_0/downsample_1`.
         *layers, kind = re.sub(r"\.(\d+)", r"_\1", key).split(".")

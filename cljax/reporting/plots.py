@@ -17,7 +17,7 @@ def heatmap_png(
     column_label: str,
     names: Sequence[str] = (),
 ) -> bytes:
-    """Draws a matrix of percentages. Rows and columns are numbered from 1 unless they have names."""
+    """Draws a matrix of percentages. Without `names`, rows and columns are numbered from 1."""
     rows, columns = percentages.shape
     side = np.clip(0.38 * columns, 3.6, 9)
     figure = Figure((side + 1.6, max(side * rows / columns, 1) + 1), layout="constrained")

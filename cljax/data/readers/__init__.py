@@ -45,7 +45,7 @@ class Source(NamedTuple):
 
 
 def clean_label(label: object) -> str:
-    """Returns a class name in one spelling: macOS decomposes accents, and tables turn 3 into 3.0."""
+    """Gives a class name one spelling: macOS decomposes accents, and tables turn 3 into 3.0."""
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     text = label.decode() if isinstance(label, bytes) else str(label)

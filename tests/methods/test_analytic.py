@@ -1,0 +1,88 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+from support import tiny_config
+
+import cljax
+from cljax.memory.class_statistics import ClassStatistics
+from cljax.memory.held_out import HeldOut
+from cljax.methods.analytic import choose_settings
+
+add, solve = jax.jit(ClassStatistics.add, static_argnames="sign"), jax.jit(ClassStatistics.solve)
+
+
+def clusters(counts, size=10, spread=1.0, seed=0):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    centres = np.random.default_rng(0).normal(size=(len(counts), size))
+    noise = np.random.default_rng([1, seed]).normal(size=(len(labels), size))
+    return np.float32(3 + centres[labels] + spread * noise), labels
+
+
+def test_task_by_task_in_any_order_equals_ridge_regression_on_all_data():
+    features, labels = clusters([40, 40, 40])
+    centred = np.float64(features - features.mean(0))
+    gram = centred.T @ centred
+    expected = np.linalg.solve(
+        gram + 0.3 * gram.trace() / 10 * np.eye(10), centred.T @ np.eye(3)[labels]
+    )
+    tasks = np.arange(120) // 30  # so that classes also come back in later tasks
+    for order in itertools.permutations(range(4)):
+        statistics = ClassStatistics.empty(3, 10)
+        for task in order:
+            statistics = add(statistics, features, labels, tasks == task)
+        weights, biases = solve(statistics, 0.3)
+        np.testing.assert_allclose(weights, expected, atol=1e-5)
+        np.testing.assert_allclose(biases, 1 / 3 - features.mean(0) @ expected, atol=1e-4)
+
+
+def test_rows_can_be_taken_out_again():
+    features, labels = clusters([9, 7, 5])
+    everything, some = np.ones(21, bool), np.arange(21) % 3 == 0
+    empty = ClassStatistics.empty(3, 10)
+    rest = add(add(empty, features, labels, everything), features, labels, some, sign=-1)
+    expected = add(empty, features, labels, ~some)
+    for got, wanted in zip(jax.tree.leaves(rest), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def test_a_small_class_weighs_as_much_as_a_large_one():
+    features, labels = clusters([4000, 80], spread=2.5)
+    weights, biases = solve(add(ClassStatistics.empty(2, 10), features, labels, labels >= 0), 0.1)
+    test, truth = clusters([2000, 2000], spread=2.5, seed=1)
+    right = np.argmax(test @ weights + biases, axis=1) == truth
+    assert right.mean() > 0.65
+    assert abs(right[truth == 0].mean() - right[truth == 1].mean()) < 0.1
+
+
+def test_held_out_data_gives_a_ridge_that_generalises_and_honest_confidence():
+    features, labels = clusters([100] * 4, size=300, spread=6.0)
+    everything = labels >= 0
+    priorities = np.random.default_rng(0).permutation(400).astype(np.int32) + 1
+    statistics = add(ClassStatistics.empty(4, 300), features, labels, everything)
+    held_out = HeldOut.empty(4, 25, 300).add(features, labels, everything, priorities)
+    ridge, temperature = choose_settings(statistics, held_out, (1e-4, 3.0))
+    assert ridge == 3  # on the rows that it was fitted to, the small one would win
+    weights, biases = solve(statistics, ridge)
+    test, truth = clusters([500] * 4, size=300, spread=6.0, seed=1)
+    probabilities = scipy.special.softmax((test @ weights + biases) / temperature, axis=1)
+    accuracy = (probabilities.argmax(1) == truth).mean()
+    assert 0.5 < accuracy < 0.95
+    assert probabilities.max(1).mean() == pytest.approx(accuracy, abs=0.08)
+
+
+def test_patch_features_come_from_the_first_task_and_later_order_does_not_matter(digits, tmp_path):
+    models = []
+    for name, order in [("a", (0, 1, 2, 3)), ("b", (0, 1, 3, 2))]:
+        fields = {"scenario.num_tasks": 3, "scenario.class_order": order}
+        results = cljax.train(tiny_config("analytic", digits, fields), tmp_path / name)
+        assert results["final_accuracy"] > 80
+        models.append(cljax.load(tmp_path / name).state.memory)
+    first, second = models
+    np.testing.assert_array_equal(first["patches"].filters, second["patches"].filters)
+    assert not np.any(first["patches"].sample.rows)
+    np.testing.assert_allclose(
+        first["weights"], second["weights"], atol=1e-3 * first["weights"].max()
+    )
