@@ -69,7 +69,7 @@ class Store:
         except (KeyError, TypeError, ValueError, OSError) as error:
             raise self._damaged(error) from error
         names = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
-        # A first learn that was killed leaves at most `states/1`. Anything else is not ours to lose.
+        # A first learn that was killed leaves at most `states/1`. Anything more is worth keeping.
         states = {path.name for path in self._states.iterdir()} if "states" in names else set()
         if states - {"1"}:
             raise self._damaged(FileNotFoundError("model.json is missing"))

@@ -1,4 +1,4 @@
-"""One module per method. Each is a function from a `Setup`, or from a base method, to a `Method`."""
+"""One module per method: a function from a `Setup`, or from a base method, to a `Method`."""
 
 from cljax.methods.setup import Setup
 from cljax.methods.supervised import Forward, Rule, Supervised, supervised

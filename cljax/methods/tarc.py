@@ -139,6 +139,6 @@ def _contrastive_epochs(setup: Setup, gamma: float) -> float:
         raise UserError(
             f"method.gamma={gamma:g} splits train.epochs={setup.epochs:g} into {epochs} "
             f"contrastive and {setup.epochs - epochs:g} supervised epochs; each must be at least 1."
-            "\nChange either field, or set method.contrastive=False. train.max_steps shortens a run."
+            "\nChange either, or set method.contrastive=False. train.max_steps shortens a run."
         )
     return epochs

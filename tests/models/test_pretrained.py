@@ -1,4 +1,4 @@
-"""These tests fetch timm's weights from the Hugging Face hub, and skip where it cannot be reached."""
+"""These tests fetch timm's weights from the Hugging Face hub, and skip without it."""
 
 import json
 from pathlib import Path
