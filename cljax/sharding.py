@@ -13,6 +13,8 @@ def shard_rows(arrays: PyTree) -> PyTree:
 
     Where the rows do not divide evenly, the compiler pads and masks them.
     """
-    if jax.sharding.get_abstract_mesh().shape.get(DATA_AXIS, 1) == 1:
+    mesh = jax.sharding.get_abstract_mesh()
+    # Under a user's `pmap` or `shard_map` the axis is manual, and the rows are split already.
+    if mesh.shape.get(DATA_AXIS, 1) == 1 or DATA_AXIS in mesh.manual_axes:
         return arrays
     return jax.lax.with_sharding_constraint(arrays, PartitionSpec(DATA_AXIS))

@@ -4,14 +4,19 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 from etils import epath
 
 from cljax.errors import CljaxError, UserError, first_line
 
+if TYPE_CHECKING:
+    from cljax.lease import Lease
+
 FORMAT_VERSION = 1
+
+_leases: dict[epath.Path, "Lease"] = {}  # those that this process holds, by folder
 
 
 def is_remote(path: os.PathLike[str] | str) -> bool:
@@ -20,7 +25,15 @@ def is_remote(path: os.PathLike[str] | str) -> bool:
 
 def absolute(path: os.PathLike[str] | str) -> epath.Path:
     """Orbax refuses relative paths."""
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    if not os.fspath(path).startswith("gs://"):
+        raise UserError(f"cljax cannot write to {path}. Use a local folder or a gs:// path.")
+    import fsspec
+
+    # gcsfs would keep listings for ever, and miss what Orbax and other hosts write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(path)
 
 
 def check_format_version(version: int, path: epath.Path) -> None:
@@ -41,6 +54,12 @@ def write_failure(path: epath.Path, error: Exception) -> CljaxError:
 
 
 def write_bytes(path: epath.Path, data: bytes) -> None:
+    for folder, lease in _leases.items():
+        if lease.is_lost and path.is_relative_to(folder):
+            raise CljaxError(
+                f"Another cljax process took over {folder} while this one was stalled. "
+                "Let that one finish."
+            )
     try:
         if is_remote(path):  # an object appears whole by itself
             path.write_bytes(data)
@@ -51,6 +70,19 @@ def write_bytes(path: epath.Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
+    except OSError as error:
+        raise write_failure(path, error) from error
+
+
+def append_bytes(path: epath.Path, data: bytes) -> None:
+    """For logs whose reader puts up with a last entry that was cut short."""
+    try:
+        if is_remote(path):  # an object cannot grow
+            write_bytes(path, (path.read_bytes() if path.exists() else b"") + data)
+            return
+        path.parent.mkdir(exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(data)
     except OSError as error:
         raise write_failure(path, error) from error
 
@@ -74,20 +106,41 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def exclusive(folder: epath.Path) -> Iterator[None]:
-    """Creates `folder` and keeps other processes out. The system frees the lock if this one dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    """Creates `folder` and keeps other processes out. A process that dies blocks no later one."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_leased(folder) if is_remote(folder) else _locked(folder))
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another cljax process is working in {folder}. Wait for it, or use another folder."
+            ) from error
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder}: {error.strerror or first_line(error)}. "
+                "Use another folder."
+            ) from error
+        yield
+
+
+@contextlib.contextmanager
+def _locked(folder: epath.Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / ".lock", blocking=False):
+        yield
+
+
+@contextlib.contextmanager
+def _leased(folder: epath.Path) -> Iterator[None]:
+    from cljax.lease import Held, Lease
+
+    lease = Lease(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise UserError(
-            f"Another cljax process is working in {folder}. Wait for it, or use another folder."
-        ) from error
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {folder}: {error.strerror}. Use another folder."
-        ) from error
+        lease.acquire()
+    except Held as error:
+        raise filelock.Timeout(os.fspath(folder)) from error
+    _leases[folder] = lease
     try:
         yield
     finally:
-        lock.release()
+        del _leases[folder]
+        lease.release()

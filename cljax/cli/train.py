@@ -1,11 +1,13 @@
 """`cljax train`."""
 
 import argparse
+import contextlib
 from typing import Any
 
 from cljax.api import train
 from cljax.config import load_config, resolve
 from cljax.reporting.tables import results_table
+from cljax.training.hosts import Cluster, joined
 from cljax.training.run_folder import default_workdir
 
 
@@ -23,11 +25,36 @@ def add_commands(commands: Any) -> None:
         help="a method from `cljax list` or a config file, such as tarc:cifar10 or configs/er.py",
     )
     parser.add_argument("--workdir", help="the run's folder (default: one under runs/)")
+    hosts = parser.add_argument_group("many hosts", "Run the same command on each host.")
+    hosts.add_argument(
+        "--distributed",
+        action="store_true",
+        help="join the other hosts of this TPU pod, GKE workload, Slurm step or Open MPI job",
+    )
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: process 0's address")
+    hosts.add_argument("--num-processes", type=int, metavar="N", help="with --coordinator")
+    hosts.add_argument("--process-id", type=int, metavar="I", help="with --coordinator; from 0")
+    hosts.add_argument(
+        "--host-timeout",
+        type=int,
+        default=Cluster.timeout_seconds,
+        metavar="SECONDS",
+        help="exit when another host has been silent for this long (default: %(default)s)",
+    )
     parser.set_defaults(command=_train)
 
 
 def _train(arguments: argparse.Namespace) -> None:
     config = resolve(load_config(arguments.config, arguments.overrides))
     workdir = arguments.workdir or default_workdir(config)
-    results = train(config, workdir)
-    print(f"{results_table(results)}\n\nRun folder: {workdir}")
+    with _hosts(arguments) as host:
+        results = train(config, workdir)
+    if host == 0:
+        print(f"{results_table(results)}\n\nRun folder: {workdir}")
+
+
+def _hosts(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[int]:
+    place = arguments.coordinator, arguments.num_processes, arguments.process_id
+    if not arguments.distributed and place == (None, None, None):
+        return contextlib.nullcontext(0)
+    return joined(Cluster(*place, arguments.host_timeout))

@@ -1,5 +1,6 @@
 """Numbered Orbax checkpoints: a state, a JSON record, and a checksum over both."""
 
+import contextlib
 import json
 import logging
 import zlib
@@ -12,10 +13,11 @@ from orbax.checkpoint import v1 as ocp
 
 from cljax.core import State
 from cljax.errors import CljaxError, Diverged, UserError, first_line
-from cljax.storage import FORMAT_VERSION, check_format_version, write_failure
+from cljax.storage import FORMAT_VERSION, check_format_version, is_remote, write_failure
 from cljax.training.devices import largest_over_hosts, to_devices, to_host
 
 _KEPT = 2  # the newest, and one to fall back on
+_COMMIT_FILE = "commit_success.txt"  # Orbax writes it last in a bucket, which cannot rename
 
 logger = logging.getLogger(__name__)
 
@@ -84,18 +86,26 @@ class Checkpoints:
         self._sound: list[int] = []
         self._newest: int | None = None
 
-    def _entries(self) -> list[epath.Path]:
-        return list(self._folder.iterdir()) if self._folder.exists() else []
+    def _entries(self) -> dict[epath.Path, int]:
+        """Every save with its number, the unfinished ones too."""
+        paths = self._folder.iterdir() if self._folder.exists() else ()
+        stems = {path: path.name.partition(".")[0] for path in paths}
+        return {path: int(stem) for path, stem in stems.items() if stem.isdecimal()}
 
     def numbers(self) -> list[int]:
-        return sorted(int(path.name) for path in self._entries() if path.name.isdecimal())
+        """Returns those of the saves that were finished, oldest first."""
+        return sorted(
+            number
+            for path, number in self._entries().items()
+            if path.name.isdecimal() and (not is_remote(path) or (path / _COMMIT_FILE).exists())
+        )
 
     def path(self, number: int) -> epath.Path:
         return self._folder / str(number)
 
     def restore(self, abstract: State) -> tuple[State, dict[str, Any]] | None:
         """Returns the newest sound checkpoint, or None if the run has none yet."""
-        numbers, cause = self.numbers(), ""
+        numbers, cause = self.numbers(), "on another host"
         for number in reversed(numbers):
             try:
                 restored = load_state(self.path(number), abstract)
@@ -119,12 +129,14 @@ class Checkpoints:
 
     def save(self, state: State, record: dict[str, Any]) -> None:
         if self._newest is None:
-            (self._newest,) = largest_over_hosts([max(self.numbers(), default=0)])
+            (self._newest,) = largest_over_hosts([max(self._entries().values(), default=0)])
         self._newest += 1
         try:
             save_state(self.path(self._newest), state, record)
         except CljaxError:
-            self._remove(keep=self.numbers())
+            # Orbax may still be writing there. The next save removes what this misses.
+            with contextlib.suppress(OSError):
+                self._remove(keep=self.numbers())
             raise
         self._sound = [*self._sound, self._newest][-_KEPT:]
         self._remove(keep=self._sound)
@@ -133,6 +145,5 @@ class Checkpoints:
         """Also removes what killed or failed saves left behind."""
         if jax.process_index() == 0:
             for path in self._entries():
-                number = path.name.partition(".")[0]
-                if number.isdecimal() and path.name not in map(str, keep):
+                if path.name not in map(str, keep):
                     path.rmtree(missing_ok=True)

@@ -1,7 +1,8 @@
 """The device mesh, and moving values between it and the hosts."""
 
+import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from cljax.core import PyTree
 from cljax.errors import CljaxError, UserError
 from cljax.sharding import DATA_AXIS
+
+T = TypeVar("T")
 
 
 def make_mesh(count: int = 0) -> Mesh:
@@ -29,7 +32,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def to_devices(tree: PyTree, mesh: Mesh) -> PyTree:
-    """Copies arrays, which every host holds alike, to every device, with no traffic between hosts."""
+    """Copies arrays that every host holds alike to every device, with no traffic between hosts."""
 
     def place(leaf: Any) -> jax.Array:
         array = np.asarray(leaf)
@@ -44,7 +47,7 @@ def to_host(tree: PyTree) -> PyTree:
 
 
 def largest_over_hosts(values: Sequence[int]) -> list[int]:
-    """Returns each value's maximum over the hosts, so that all act alike. Every host must call it."""
+    """Returns each value's maximum over the hosts, so that all act alike. All must call it."""
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
@@ -60,15 +63,31 @@ def describe_mesh(mesh: Mesh) -> dict[str, Any]:
     }
 
 
+def on_every_host(action: Callable[[], T]) -> T:
+    """Runs `action` on each host. If it fails on one, all fail with the same exit code."""
+    failure = None
+    try:
+        answer = action()
+    except CljaxError as error:
+        failure = error
+    exit_code, host = largest_over_hosts(
+        [failure.exit_code, jax.process_index()] if failure else [0, 0]
+    )
+    if exit_code and failure is None:
+        failure = CljaxError(f"Host {host} stopped the run. Its log names the cause.")
+        failure.exit_code = exit_code
+    if failure:
+        raise failure
+    return answer
+
+
 def from_first_host(decide: Callable[[], int]) -> int:
     """Runs `decide` on host 0 alone. All hosts get its answer, or fail if it fails."""
-    answer, failure = 0, None
-    if jax.process_index() == 0:
-        try:
-            answer = decide()
-        except CljaxError as error:
-            failure = error
-    answer, has_failed = largest_over_hosts([answer, failure is not None])
-    if has_failed:
-        raise failure or UserError("Host 0 refused the run. Its log names the cause.")
-    return answer
+    answer = on_every_host(decide if jax.process_index() == 0 else lambda: 0)
+    return largest_over_hosts([answer])[0]
+
+
+def is_same_on_all_hosts(text: str) -> bool:
+    digest = zlib.crc32(text.encode()) >> 1
+    largest, negated_smallest = largest_over_hosts([digest, -digest])
+    return largest == -negated_smallest

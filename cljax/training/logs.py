@@ -2,17 +2,16 @@
 
 import contextlib
 import json
-import os
 import sys
 import time
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from cljax.storage import write_bytes
+from cljax.training.events import EventFile
 from cljax.training.loop import Chunk
 from cljax.training.run_folder import RunFolder
 
@@ -67,7 +66,7 @@ class MetricsLog:
                     else row["step"] <= steps
                 ):
                     self._lines.append(line)
-        self._events = SummaryWriter(os.fspath(folder.tensorboard), purge_step=steps + 1)
+        self._events = EventFile(folder.tensorboard, first_step=steps + 1)
 
     def add_chunk(self, chunk: Chunk) -> None:
         self.steps += chunk.steps
@@ -92,9 +91,8 @@ class MetricsLog:
     def flush(self) -> None:
         if self._folder is not None:
             write_bytes(self._folder.metrics, "".join(f"{line}\n" for line in self._lines).encode())
+            self._events.flush()
         self._flushed = time.monotonic()
 
     def close(self) -> None:
-        if self._folder is not None:
-            self.flush()
-            self._events.close()
+        self.flush()

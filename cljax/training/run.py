@@ -17,13 +17,21 @@ from cljax.reporting.plots import heatmap_png
 from cljax.reporting.tables import run_title
 from cljax.storage import exclusive, write_bytes, write_json
 from cljax.training.checkpoints import Checkpoints
-from cljax.training.devices import from_first_host, largest_over_hosts
+from cljax.training.devices import (
+    from_first_host,
+    is_same_on_all_hosts,
+    largest_over_hosts,
+    on_every_host,
+)
 from cljax.training.experiment import Experiment, prepare
 from cljax.training.logs import MetricsLog, progress_bar, show_chunk
 from cljax.training.loop import Loop, Position
 from cljax.training.results import assemble_results
 from cljax.training.run_folder import RunFolder
 from cljax.training.signals import StopRequest, stop_requests
+
+# A network file system may go on denying a new file for this long.
+_VISIBLE_AFTER_SECONDS = 60
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +48,11 @@ class History:
 
 
 def run(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
-    """Trains until the run in `folder` is finished. The folder is touched only for a sound config."""
-    experiment = prepare(config)
+    """Trains until the run in `folder` is finished. Only a sound config touches the folder."""
+    experiment = on_every_host(lambda: prepare(config))
+    inputs = [config.to_dict(), experiment.data_record["fingerprint"]]
+    if not is_same_on_all_hosts(json.dumps(inputs, sort_keys=True)):
+        raise UserError("The hosts differ in their config or their data. Give all the same.")
     with contextlib.ExitStack() as stack:
 
         def claim() -> bool:
@@ -52,9 +63,22 @@ def run(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
                 write_json(folder.config, config.to_dict())
             return is_finished
 
-        if from_first_host(claim):
+        is_finished = from_first_host(claim)
+        on_every_host(lambda: _require_shared(folder))
+        if is_finished:
             return folder.finished_results(config) or {}
         return Run(experiment, folder, stack.enter_context(stop_requests())).finish()
+
+
+def _require_shared(folder: RunFolder) -> None:
+    deadline = time.monotonic() + _VISIBLE_AFTER_SECONDS
+    while not folder.config.exists():
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"Host {jax.process_index()} does not see what host 0 wrote to {folder.path}.\n"
+                "Use a --workdir that all hosts share, such as a gs:// path."
+            )
+        time.sleep(1)
 
 
 class Run:
@@ -99,12 +123,15 @@ class Run:
         results = assemble_results(
             experiment, history.matrix, history.task_il_row, history.untrained
         )
+        on_every_host(lambda: self._publish(results))
+        return json.loads(json.dumps(results))
+
+    def _publish(self, results: dict[str, Any]) -> None:
         if self._writes:
-            title = run_title(results["config"])
-            picture = heatmap_png(np.array(history.matrix), title, "After task", "Accuracy on task")
+            title, matrix = run_title(results["config"]), np.array(self._history.matrix)
+            picture = heatmap_png(matrix, title, "After task", "Accuracy on task")
             write_bytes(self._folder.matrix_picture, picture)
             write_json(self._folder.results, results)  # last, because it marks the run finished
-        return json.loads(json.dumps(results))
 
     def _train(self) -> None:
         lessons, history = self._experiment.lessons, self._history
@@ -150,7 +177,7 @@ class Run:
             "seconds": self._stopwatch.seconds(),
         }
         with self._stopwatch.timing("checkpoints"):
-            self._log.flush()
+            on_every_host(self._log.flush)
             try:
                 self._checkpoints.save(self._loop.state, record)
             except Diverged as error:

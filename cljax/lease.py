@@ -1,0 +1,100 @@
+"""A lock for a folder in a bucket, where no system frees the lock of a process that has died.
+
+The holder keeps rewriting an object `.lock.N`. A newcomer watches it: if it changes, the holder
+lives; if it does not, the newcomer creates `.lock.N+1`, which the bucket grants to one process
+only. No clocks are compared between machines.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+import uuid
+
+import fsspec
+
+RENEW_SECONDS = 5.0
+EXPIRY_SECONDS = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+class Held(Exception):
+    """A living process has the lease."""
+
+
+class Lease:
+    def __init__(self, folder: os.PathLike[str] | str) -> None:
+        self.is_lost = False
+        self._files, root = fsspec.url_to_fs(os.fspath(folder))
+        self._prefix = f"{root.rstrip('/')}/.lock."
+        self._owner, self._number = uuid.uuid4().hex.encode(), 0
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+
+    def acquire(self) -> None:
+        earlier = self._numbers()
+        if earlier:
+            self._await_expiry(earlier[-1])
+        self._number = max(earlier, default=0) + 1
+        try:
+            with self._files.open(self._path(self._number), "xb") as file:
+                file.write(self._owner)
+        except FileExistsError as error:
+            raise Held from error
+        for number in earlier:
+            with contextlib.suppress(FileNotFoundError):
+                self._files.rm_file(self._path(number))
+        self._renewer.start()
+
+    def release(self) -> None:
+        self._released.set()
+        self._renewer.join()
+        with contextlib.suppress(OSError):  # what cannot be removed expires
+            if self._is_mine():
+                self._files.rm_file(self._path(self._number))
+
+    def renew(self) -> None:
+        self.is_lost = self.is_lost or not self._is_mine()
+        if not self.is_lost:
+            self._files.pipe_file(self._path(self._number), self._owner + uuid.uuid4().bytes)
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            try:
+                self.renew()
+            except Exception as error:  # each bucket's client has its own; the next try may work
+                logger.warning("Could not renew the lock on the run folder: %s", error)
+
+    def _await_expiry(self, number: int) -> None:
+        logger.info("The folder is locked. Waiting up to %g s for a sign of life.", EXPIRY_SECONDS)
+        first = self._read(number)
+        for _ in range(round(EXPIRY_SECONDS / RENEW_SECONDS)):
+            time.sleep(RENEW_SECONDS)
+            latest = self._read(number)
+            if not latest and not self._numbers():  # it was released meanwhile
+                return
+            if latest != first:
+                raise Held
+
+    def _is_mine(self) -> bool:
+        is_newest = self._numbers()[-1:] == [self._number]
+        return is_newest and self._read(self._number).startswith(self._owner)
+
+    def _path(self, number: int) -> str:
+        return f"{self._prefix}{number}"
+
+    def _numbers(self) -> list[int]:
+        try:
+            paths = self._files.ls(self._prefix.rpartition("/")[0], detail=False)
+        except FileNotFoundError:
+            return []
+        endings = (path.removeprefix(self._prefix) for path in paths)
+        return sorted(int(ending) for ending in endings if ending.isdecimal())
+
+    def _read(self, number: int) -> bytes:
+        try:
+            return self._files.cat_file(self._path(number))
+        except FileNotFoundError:
+            return b""

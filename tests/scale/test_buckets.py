@@ -1,0 +1,129 @@
+"""gs:// folders, with an in-memory file system in the bucket's place.
+
+Orbax talks to a bucket through TensorStore, past fsspec, so it is never given such a path here.
+"""
+
+import json
+import struct
+import sys
+import threading
+import types
+
+import fsspec
+import pytest
+from etils.epath import gpath
+from fsspec.implementations.memory import MemoryFileSystem
+from tensorboardX.proto import event_pb2
+from tensorboardX.record_writer import RecordWriter
+
+from cljax import lease
+from cljax.errors import CljaxError, UserError
+from cljax.storage import _leases, absolute, exclusive, write_bytes
+from cljax.training.checkpoints import Checkpoints
+from cljax.training.logs import MetricsLog
+from cljax.training.run_folder import RunFolder
+
+
+@pytest.fixture
+def folder(monkeypatch):
+    class Bucket(MemoryFileSystem):
+        protocol, cachable = ("gs", "gcs"), False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+    Bucket.store, Bucket.pseudo_dirs = {}, [""]
+    for protocol in Bucket.protocol:
+        monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, protocol, Bucket)
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    backend = gpath._PREFIX_TO_BACKEND["gs"]
+    monkeypatch.setattr(backend, "_get_filesystem", lambda name: fsspec.filesystem(name))
+    path = absolute("gs://bucket/run")
+    assert isinstance(backend.fs(path), Bucket)
+    assert isinstance(fsspec.url_to_fs(str(path))[0], Bucket)
+    return path
+
+
+def while_watching(monkeypatch, action):
+    """Replaces the time that a newcomer waits with `action`."""
+    monkeypatch.setattr(lease, "time", types.SimpleNamespace(sleep=lambda seconds: action()))
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+
+
+def test_a_living_holder_keeps_others_out_until_it_leaves(folder, monkeypatch):
+    with exclusive(folder):
+        while_watching(monkeypatch, _leases[folder].renew)
+        with pytest.raises(UserError, match="Another cljax process"), exclusive(folder):
+            pass
+    assert names(folder) == []
+
+
+def test_the_holder_renews_by_itself(folder, monkeypatch):
+    renewed = threading.Event()
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(lease.Lease, "renew", lambda self: renewed.set())
+    with exclusive(folder):
+        assert renewed.wait(900)
+
+
+def test_a_dead_holders_lock_expires(folder, monkeypatch):
+    write_bytes(folder / ".lock.1", b"dead")
+    while_watching(monkeypatch, lambda: None)
+    with exclusive(folder):
+        assert names(folder) == [".lock.2"]
+
+
+def test_of_two_newcomers_only_one_takes_over(folder, monkeypatch):
+    write_bytes(folder / ".lock.1", b"dead")
+    while_watching(monkeypatch, lambda: write_bytes(folder / ".lock.2", b"rival"))
+    with pytest.raises(UserError, match="Another cljax process"), exclusive(folder):
+        pass
+    assert (folder / ".lock.2").read_bytes() == b"rival"
+
+
+def test_a_stalled_holder_that_was_replaced_stops_writing(folder):
+    with exclusive(folder):
+        write_bytes(folder / ".lock.2", b"successor")
+        _leases[folder].renew()
+        with pytest.raises(CljaxError, match="took over"):
+            write_bytes(folder / "metrics.jsonl", b"")
+    assert ".lock.2" in names(folder)
+
+
+def test_a_save_that_was_cut_short_is_no_checkpoint(folder):
+    write_bytes(folder / "1/commit_success.txt", b"")
+    write_bytes(folder / "2/_CHECKPOINT_METADATA", b"{}")
+    assert Checkpoints(folder).numbers() == [1]
+
+
+@pytest.mark.parametrize("in_bucket", [True, False])
+def test_logs_grow_with_each_flush(folder, tmp_path, in_bucket):
+    run = RunFolder(folder if in_bucket else tmp_path)
+    log = MetricsLog(run, steps=3, tasks_done=0)
+    for loss in (0.5, 0.25):
+        log.add_row(0, "stage", {"loss": loss})
+        log.flush()
+    rows = run.metrics.read_text().splitlines()
+    assert [json.loads(row)["loss"] for row in rows] == [0.5, 0.25]
+
+    (data,) = (path.read_bytes() for path in run.tensorboard.iterdir())
+    events, start, reference = [], 0, RecordWriter(str(tmp_path / "reference"))
+    while start < len(data):
+        end = start + 12 + struct.unpack_from("<Q", data, start)[0]
+        events.append(event_pb2.Event.FromString(data[start + 12 : end]))
+        reference.write(data[start + 12 : end])
+        start = end + 4
+    reference.close()
+    assert data == (tmp_path / "reference").read_bytes()
+    assert (events[1].step, events[1].session_log.status) == (4, event_pb2.SessionLog.START)
+    values = [(value.tag, value.simple_value) for event in events for value in event.summary.value]
+    assert values == [("stage/loss", 0.5), ("stage/loss", 0.25)]
+
+
+def test_other_schemes_are_refused():
+    with pytest.raises(UserError, match="local folder or a gs:// path"):
+        absolute("nosuch://bucket/run")

@@ -1,0 +1,147 @@
+"""Real processes, joined over 127.0.0.1."""
+
+import functools
+import json
+import re
+import shutil
+import signal
+import socket
+
+import jax
+import processes
+import pytest
+from saves import assert_equal_up_to_rounding, comparable_config, saved_arrays, signal_after_save
+from support import tiny_config
+
+from cljax import cli
+from cljax.training import run
+from cljax.training.hosts import Cluster
+
+SHORT = {"train.max_steps": 4, "run.checkpoint_seconds": 0.0}
+
+
+def on_two_hosts(words, folder, prepare=None, second_host_words=()):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num-processes=2"]
+    commands = [
+        [*words, *cluster, "--process-id=0"],
+        [*words, *cluster, "--process-id=1", *second_host_words],
+    ]
+    return processes.run_commands(commands, folder, prepare=prepare)
+
+
+def after_save(count, signal_number):
+    return functools.partial(signal_after_save, count, signal_number)
+
+
+def results(workdir):
+    return json.loads((workdir / "results.json").read_text())
+
+
+def uninterrupted(config, folder):
+    words = processes.train_words(config, folder, folder / "alone")
+    ((exit_code, output),) = processes.run_commands([words], folder)
+    assert exit_code == 0, output
+    return folder / "alone"
+
+
+@pytest.mark.parametrize(
+    ("method", "victim", "resident_mb"), [("er+tarc", 1, 512), ("owm+s2c2il", 0, 0)]
+)
+def test_two_hosts_survive_a_kill_and_equal_one(method, victim, resident_mb, digits, tmp_path):
+    config = comparable_config(method, digits, SHORT | {"run.resident_mb": resident_mb})
+    alone, together = uninterrupted(config, tmp_path), tmp_path / "together"
+    words = processes.train_words(config, tmp_path, together)
+
+    outcomes = on_two_hosts(words, tmp_path, {victim: after_save(1, signal.SIGKILL)})
+    assert outcomes[victim][0] == -signal.SIGKILL, outcomes[victim][1]
+    exit_code, output = outcomes[1 - victim]
+    assert exit_code in (129, -signal.SIGABRT), output  # cljax notices, or JAX's heartbeat does
+    assert not (together / "results.json").exists()
+
+    (first_code, first), (second_code, second) = on_two_hosts(words, tmp_path)
+    assert (first_code, second_code) == (0, 0), first + second
+    assert "Resuming after step 1," in first
+    assert "Final accuracy" in first and "Final accuracy" not in second
+    assert_equal_up_to_rounding(saved_arrays(together), saved_arrays(alone))
+    assert results(together)["accuracy_matrix"] == results(alone)["accuracy_matrix"]
+    environment = results(together)["environment"]
+    assert (environment["processes"], environment["mesh"]) == (2, {"data": 2})
+    logs = [(folder / "metrics.jsonl").read_text().splitlines() for folder in (alone, together)]
+    assert len(logs[0]) == len(logs[1])
+
+
+def test_a_notice_on_one_host_stops_both_at_one_step(digits, tmp_path):
+    config = tiny_config("sgd", digits, {"train.max_steps": 4})
+    words = processes.train_words(config, tmp_path, tmp_path / "run")
+    # The first save ends the first task. No timer is due, so only the notice causes another.
+    outcomes = on_two_hosts(words, tmp_path, {1: after_save(1, signal.SIGTERM)})
+    assert [exit_code for exit_code, _ in outcomes] == [143, 143], outcomes
+    steps = {re.search(r"SIGTERM and saved after step (\d+)", text)[1] for _, text in outcomes}
+    assert len(steps) == 1 and int(steps.pop()) > 4
+
+
+def expect_files_at_once():
+    run._VISIBLE_AFTER_SECONDS = 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "first_says", "second_says"),
+    [
+        ("--config.seed=1", "hosts differ", "hosts differ"),
+        ("--config.data.source={}/absent.npz", "Host 1 stopped the run", "absent.npz"),
+        ("--workdir={}/own", "Host 1 stopped the run", "that all hosts share"),
+    ],
+)
+def test_a_mistake_on_one_host_ends_both(flag, first_says, second_says, digits, tmp_path):
+    words = processes.train_words(tiny_config("sgd", digits), tmp_path, tmp_path / "run")
+    (first_code, first), (second_code, second) = on_two_hosts(
+        words, tmp_path, {1: expect_files_at_once}, [flag.format(tmp_path)]
+    )
+    assert (first_code, second_code) == (2, 2), first + second
+    assert first_says in first and second_says in second
+    assert "Traceback" not in first + second
+
+
+def test_a_checkpoint_from_four_devices_resumes_on_two_and_on_one(digits, tmp_path):
+    config = tiny_config("er", digits, SHORT)
+    alone = uninterrupted(config, tmp_path)
+    words = processes.train_words(config, tmp_path, tmp_path / "four")
+    ((exit_code, output),) = processes.run_commands(
+        [words], tmp_path, devices=4, prepare={0: after_save(1, signal.SIGTERM)}
+    )
+    assert exit_code == 143, output
+    for devices in (2, 1):
+        workdir = shutil.copytree(tmp_path / "four", tmp_path / str(devices))
+        words = processes.train_words(config, tmp_path, workdir)
+        ((exit_code, output),) = processes.run_commands([words], tmp_path, devices)
+        assert exit_code == 0 and "Resuming" in output, output
+        assert results(workdir)["environment"]["mesh"] == {"data": devices}
+        assert_equal_up_to_rounding(saved_arrays(workdir), saved_arrays(alone))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--process-id=0", "together"),
+        ("--coordinator=127.0.0.1 --num-processes=2 --process-id=0", "HOST:PORT"),
+        ("--coordinator=127.0.0.1:1 --num-processes=2 --process-id=2", "--process-id is 2"),
+        ("--distributed --host-timeout=0", "--host-timeout is 0"),
+        ("--distributed", "Found no cluster"),
+    ],
+)
+def test_wrong_cluster_flags_are_named(flags, message, monkeypatch, capsys):
+    def find_nothing(**options):
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", find_nothing)
+    assert cli.main(["--config=sgd", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_local_coordinator_listens_only_locally_and_detects_no_cluster():
+    options = Cluster("127.0.0.1:5000", 2, 0, timeout_seconds=7).options()
+    assert options["coordinator_bind_address"] == "127.0.0.1:5000"
+    assert options["cluster_detection_method"] == "deactivate"
+    assert options["heartbeat_timeout_seconds"] == 7
