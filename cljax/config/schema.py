@@ -101,6 +101,7 @@ FIELDS: dict[str, Field] = {
     "run.log_steps": whole(200, most=100_000),
     "run.eval_batch_size": whole(200, most=65_536),
     "run.resident_mb": whole(512, least=0),
+    "run.keep_tasks": switch(False),
     "run.devices": whole(0, least=0),
 }
 

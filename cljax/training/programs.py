@@ -1,5 +1,6 @@
 """A method's pure functions, compiled for a mesh. Each is traced once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -93,8 +94,12 @@ class Programs:
             lambda leaf: jax.ShapeDtypeStruct(
                 leaf.shape, leaf.dtype, sharding=replicated(self.mesh)
             ),
-            jax.eval_shape(self._init, self._seed),
+            self._shapes,
         )
+
+    @functools.cached_property
+    def _shapes(self) -> State:
+        return jax.eval_shape(self._init, self._seed)
 
     def init(self) -> State:
         weights = to_devices(self._pretraining.read(), self.mesh) if self._pretraining else None

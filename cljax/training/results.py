@@ -6,15 +6,25 @@ import platform
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 import cljax
+from cljax.core import State
 from cljax.evaluation import metrics
 from cljax.storage import FORMAT_VERSION
 from cljax.training.devices import describe_mesh
 from cljax.training.experiment import Experiment
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def _sizes(state: State) -> dict[str, int]:
+    """`memory_bytes` is what the method keeps beside the network and its optimisers."""
+    return {
+        "parameters": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
+        "memory_bytes": sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state.memory)),
+    }
 
 
 def assemble_results(
@@ -44,6 +54,7 @@ def assemble_results(
         "forgetting": metrics.forgetting(matrix),
         "task_il_accuracy": float(np.mean(task_il_row)) if has_task_il else None,
         "tasks": tasks,
+        "model": _sizes(experiment.programs.abstract_state()),
         "config": experiment.config.to_dict(),
         "data": experiment.data_record,
         "environment": {

@@ -16,7 +16,7 @@ from cljax.errors import Diverged, Interrupted, UserError
 from cljax.reporting.plots import heatmap_png
 from cljax.reporting.tables import run_title
 from cljax.storage import exclusive, write_bytes, write_json
-from cljax.training.checkpoints import Checkpoints
+from cljax.training.checkpoints import Checkpoints, save_state
 from cljax.training.devices import (
     from_first_host,
     is_same_on_all_hosts,
@@ -151,6 +151,8 @@ class Run:
                         show_chunk(bar, chunk, f"Task {index + 1}/{len(lessons)} ")
                         self._save_if_due(chunk.stage_name)
                 self._evaluate(index)
+                if self._experiment.config.run.keep_tasks:
+                    self._keep_task(index)
                 self._save_if_due("end of task", task_ended=True)
 
     def _evaluate(self, index: int) -> None:
@@ -161,6 +163,13 @@ class Run:
         history.position = Position(task=index + 1)
         learned = row if self._experiment.programs.method.pools_tasks else row[: index + 1]
         self._log.add_row(index, "evaluation", {"accuracy": float(np.mean(learned))}, by_task=row)
+
+    def _keep_task(self, index: int) -> None:
+        path = self._folder.task_states / str(index + 1)
+        with self._stopwatch.timing("checkpoints"):
+            # An attempt that was killed may have got this far.
+            from_first_host(lambda: path.rmtree(missing_ok=True) or 0)
+            save_state(path, self._loop.state, {})
 
     def _save_if_due(self, stage_name: str, task_ended: bool = False) -> None:
         """A signal or the timer on any one host makes all of them save at this step."""

@@ -21,6 +21,7 @@ class RunFolder:
         self.results = self.path / "results.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.task_states = self.path / "tasks"
         self.tensorboard = self.path / "tensorboard"
         self.matrix_picture = self.path / "accuracy_matrix.png"
 
