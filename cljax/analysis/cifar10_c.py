@@ -1,0 +1,97 @@
+"""CIFAR-10-C (Hendrycks and Dietterich, 2019), as its authors publish it.
+
+Each `KIND.npy` is uint8 [5·N, 32, 32, 3]: the N test images at severity 1, then at 2, and so on.
+`labels.npy` is [5·N].
+"""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cljax.data.examples import Examples
+from cljax.data.images import ImageFormat, decode
+from cljax.data.readers import Item
+from cljax.data.sources import data_dir, reading
+from cljax.errors import UserError
+
+URL = "https://zenodo.org/records/2535967/files/CIFAR-10-C.tar"
+MD5 = "56bf5dcef84df0e2308c6dcbcbbd8499"
+SEVERITIES = (1, 2, 3, 4, 5)
+KINDS = (
+    *("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),
+    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "gaussian_blur"),
+    *("snow", "frost", "fog", "spatter", "brightness"),
+    *("contrast", "saturate", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+# In the order of the labels.
+CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+_UNPACKED = "CIFAR-10-C"
+
+
+def home() -> Path:
+    return data_dir() / "cifar10_c"
+
+
+def find() -> Path | None:
+    """Returns the folder that holds all the files, if there is one."""
+    for folder in (home() / _UNPACKED, home(), data_dir() / _UNPACKED):
+        if all((folder / f"{name}.npy").is_file() for name in ("labels", *KINDS)):
+            return folder
+    return None
+
+
+def download() -> Path:
+    """Fetches the archive unless it is there, and returns the folder into which it unpacks."""
+    import pooch  # slow to import
+
+    pooch.get_logger().setLevel("WARNING")
+    archive = URL.rpartition("/")[2]
+    # Unpacked aside and then moved, so that a kill cannot leave a truncated file in place.
+    staging, folder = home() / ".unpacking", home() / _UNPACKED
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        unpack = pooch.Untar(extract_dir=staging.name)
+        pooch.retrieve(URL, f"md5:{MD5}", archive, home(), unpack, progressbar=True)
+        folder.mkdir(exist_ok=True)
+        for file in (staging / _UNPACKED).iterdir():
+            file.replace(folder / file.name)
+    except ValueError as error:
+        raise UserError(
+            f"The download of {URL} does not have the MD5 sum {MD5}.\n"
+            f"Try again, or put a sound copy into {home()}."
+        ) from error
+    except OSError as error:
+        raise UserError(
+            f"CIFAR-10-C could not be fetched and unpacked ({type(error).__name__}).\n"
+            f"Put {URL} into {home()}, with 6 GB of room, or set CLJAX_DATA_DIR."
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return folder
+
+
+def read(
+    folder: Path, kind: str, severity: int, class_names: Sequence[str], image_format: ImageFormat
+) -> Examples:
+    """Returns one severity of one kind, in a run's own order of classes and format of images."""
+    path = folder / f"{kind}.npy"
+    with reading(str(folder / "labels.npy")):
+        labels = np.load(folder / "labels.npy")
+        in_range = labels.dtype.kind in "iu" and np.isin(labels, range(len(CLASSES))).all()
+        if labels.ndim != 1 or not len(labels) or len(labels) % len(SEVERITIES) or not in_range:
+            raise ValueError("it does not hold five severities' labels from 0 to 9")
+    with reading(str(path)):
+        images = np.load(path, mmap_mode="r")
+        if images.shape != (len(labels), 32, 32, 3) or images.dtype != np.uint8:
+            raise ValueError(f"it holds {images.dtype} {images.shape} for {len(labels)} labels")
+    count = len(labels) // len(SEVERITIES)
+    rows = np.arange((severity - 1) * count, severity * count, dtype=np.int32)
+
+    def read_rows(positions: np.ndarray) -> np.ndarray:
+        chosen = np.asarray(images[rows[positions]])
+        return np.stack([decode(Item(str(path), image, ""), image_format) for image in chosen])
+
+    own_labels = np.array([class_names.index(name) for name in CLASSES], np.int32)
+    return Examples(read_rows, own_labels[labels[rows]], rows, image_format.shape)

@@ -1,0 +1,64 @@
+"""What an analysis is asked, and what it answers."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from cljax.storage import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Unsuited(Exception):
+    """An analysis means nothing for this run. The message is the reason."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """`images` is the most to draw from the data; None means all."""
+
+    images: int | None = None
+    may_download: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Plot:
+    """Each series has one value for each x, which is NaN where there is none."""
+
+    kind: Literal["line", "bar"]
+    x_label: str
+    y_label: str
+    x: Sequence[Any]
+    series: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """`draw` fills an empty figure. Without it, the figure shows `plot`."""
+
+    title: str
+    note: str
+    settings: dict[str, Any]
+    summary: dict[str, float]
+    plot: Plot | None
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    draw: Callable[["Figure"], None] | None = None
+
+    def to_json(self, name: str) -> dict[str, Any]:
+        fields = {key: value for key, value in vars(self).items() if key != "draw"}
+        return _plain({"format_version": FORMAT_VERSION, "analysis": name, **fields})
+
+
+def _plain(value: Any) -> Any:
+    """Turns arrays into lists, and NaN, which JSON lacks, into None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Plot):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

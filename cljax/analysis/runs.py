@@ -1,0 +1,143 @@
+"""Finds runs, applies the analyses to each, and writes the results. JAX is imported late."""
+
+import dataclasses
+import importlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from etils import epath
+
+from cljax.analysis.catalog import ANALYSES
+from cljax.analysis.result import Request, Result, Unsuited
+from cljax.errors import UserError, first_line, unknown
+from cljax.storage import absolute, read_json, write_bytes, write_failure, write_json
+from cljax.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from cljax.analysis.subject import Loader
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """One run's `analyses` folder, its JSON files' content by name, and why others are absent."""
+
+    folder: epath.Path
+    results: dict[str, dict[str, Any]]
+    skipped: dict[str, str]
+
+
+def analyze(
+    path: os.PathLike[str] | str,
+    only: Sequence[str] | str | None = None,
+    images: int | None = None,
+    skip_done: bool = False,
+) -> list[Outcome]:
+    """Analyses a finished run, or every finished run under a folder.
+
+    Args:
+      path: a run's folder, or a folder of runs.
+      only: names from `ANALYSES`. By default, those that suit the run and need no download.
+      images: the most images that an analysis draws; by default each has its own number.
+      skip_done: whether to keep the results that a run already has.
+
+    Raises:
+      UserError: if a run cannot be read, or does not suit an analysis named in `only`. The other
+        runs and analyses are done first.
+    """
+    return list(analyze_each(path, [only] if isinstance(only, str) else only, images, skip_done))
+
+
+def analyze_each(
+    path: os.PathLike[str] | str, only: Sequence[str] | None, images: int | None, skip_done: bool
+) -> Iterator[Outcome]:
+    """Like `analyze`, but yields each run's outcome as soon as it is there."""
+    for name in only or ():
+        if name not in ANALYSES:
+            raise unknown("analysis", name, ANALYSES)
+    if images is not None and images < 1:
+        raise UserError(f"The number of images must be at least 1, not {images}.")
+    runs = _finished_runs(absolute(path))
+    from cljax.analysis.subject import Loader
+
+    loader, failed = Loader(), []
+    for run in runs:
+        try:
+            outcome = _analyze_run(run, loader, only, images, skip_done)
+            refused = outcome.skipped if only else {}
+            if outcome.results or not refused:
+                yield dataclasses.replace(outcome, skipped={} if only else outcome.skipped)
+            for name, reason in refused.items():
+                raise UserError(f"{name} does not suit this run: {reason}")
+        except UserError as error:
+            if len(runs) == 1:
+                raise
+            logger.warning("%s: %s", run.path, error)
+            failed.append(run)
+    if failed:
+        raise UserError(f"{len(failed)} of {len(runs)} runs were not fully analysed; see above.")
+
+
+def _find_runs(folder: epath.Path) -> Iterator[RunFolder]:
+    if RunFolder(folder).config.exists():
+        yield RunFolder(folder)
+        return
+    for child in sorted(folder.iterdir()):
+        if child.is_dir() and not child.name.startswith("."):
+            yield from _find_runs(child)
+
+
+def _finished_runs(folder: epath.Path) -> list[RunFolder]:
+    try:
+        runs = list(_find_runs(folder)) if folder.is_dir() else []
+    except OSError as error:
+        raise UserError(f"Cannot search {folder}: {first_line(error)}.") from error
+    if not runs:
+        raise UserError(f"There is no run in {folder}. Give the --workdir of a run or a sweep.")
+    finished = [run for run in runs if run.results.exists()]
+    if not finished:
+        raise UserError(f"No run in {folder} has finished. Repeat its command to resume it.")
+    for run in runs:
+        if run not in finished:
+            logger.warning("%s is unfinished, and is left out.", run.path)
+    return finished
+
+
+def _analyze_run(
+    run: RunFolder,
+    loader: "Loader",
+    only: Sequence[str] | None,
+    images: int | None,
+    skip_done: bool,
+) -> Outcome:
+    outcome, subject = Outcome(run.path / "analyses", {}, {}), None
+    for name in dict.fromkeys(only or ANALYSES):
+        if skip_done and (outcome.folder / f"{name}.json").exists():
+            outcome.results[name] = read_json(outcome.folder / f"{name}.json")
+            continue
+        subject = subject or loader.load(run)
+        request = Request(images or ANALYSES[name].images, may_download=bool(only))
+        try:
+            result = importlib.import_module(f"cljax.analysis.{name}").analyze(subject, request)
+        except Unsuited as reason:
+            outcome.skipped[name] = str(reason)
+        else:
+            outcome.results[name] = _write(outcome.folder, name, result)
+    return outcome
+
+
+def _write(folder: epath.Path, name: str, result: Result) -> dict[str, Any]:
+    from cljax.analysis.figures import render
+
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise write_failure(folder, error) from error
+    for extension, content in render(result).items():
+        write_bytes(folder / f"{name}.{extension}", content)
+    stored = result.to_json(name)
+    write_json(folder / f"{name}.json", stored)  # last, because it marks the analysis done
+    return stored

@@ -1,0 +1,144 @@
+"""A finished run as the analyses see it: its data, its states and its method's `predict`."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from cljax.analysis.backbone import Backbone
+from cljax.config.checks import identity
+from cljax.core import State
+from cljax.data.dataset import Dataset, load_dataset
+from cljax.data.examples import Examples, concatenate
+from cljax.data.scenarios import make_tasks
+from cljax.data.tasks import DataSpec, Task
+from cljax.errors import CljaxError, UserError, first_line
+from cljax.randomness import generator
+from cljax.storage import read_json
+from cljax.training.checkpoints import Checkpoints, load_state
+from cljax.training.devices import to_host
+from cljax.training.experiment import make_programs, make_spec, wanted_format
+from cljax.training.programs import Programs
+from cljax.training.run_folder import RunFolder
+
+
+def sample(examples: Examples, most: int | None) -> Examples:
+    """Draws at most `most` examples. The rows are the same for every method and seed."""
+    if most is None or most >= len(examples):
+        return examples
+    return examples.select(np.sort(generator(0, "analysis").permutation(len(examples))[:most]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """`state` is the final one, and `last_task` the number of the task after which it stands."""
+
+    run: RunFolder
+    config: ConfigDict
+    spec: DataSpec
+    data: Dataset
+    tasks: Sequence[Task]
+    programs: Programs
+    backbone: Backbone
+    state: State
+    last_task: int
+
+    @property
+    def scored_on(self) -> str:
+        """`test`, or `validation` for a run that must not see the test data."""
+        return self.data.record["scored_on"]
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.config.run.eval_batch_size, len(self.data.train))
+
+    @functools.cached_property
+    def train(self) -> Examples:
+        return concatenate([task.train for task in self.tasks])
+
+    @functools.cached_property
+    def test(self) -> Examples:
+        return concatenate([task.test for task in self.tasks])
+
+    def logits(self, examples: Examples, state: State | None = None) -> np.ndarray:
+        """Returns [N, classes], with −∞ for the classes that no task had."""
+        logits = self.programs.logits(state or self.state, examples, self.batch_size)
+        return np.where(to_host(self.state.seen_classes), logits.astype(np.float64), -np.inf)
+
+    def accuracy(self, examples: Examples, state: State | None = None) -> float:
+        return float(100 * np.mean(self.logits(examples, state).argmax(axis=1) == examples.labels))
+
+    def kept_tasks(self) -> list[int]:
+        """The numbers of the tasks whose closing state is on disk. The last always is."""
+        earlier = range(1, self.last_task)
+        return [n for n in earlier if (self.run.task_states / str(n)).exists()] + [self.last_task]
+
+    def state_after(self, task: int) -> State:
+        if task == self.last_task:
+            return self.state
+        return _read_state(self.run.task_states / str(task), self.programs)
+
+
+class Loader:
+    """Reads runs. Those that differ only in their seed share the data and the compiled code."""
+
+    def __init__(self) -> None:
+        self._data: dict[str, Dataset] = {}
+        self._compiled: dict[str, tuple[Programs, Backbone]] = {}
+
+    def load(self, run: RunFolder) -> Subject:
+        config, results = run.stored_config(), read_json(run.results)
+        config.run.devices = 0  # what it was trained on says nothing about this machine
+        data = self._read_data(config)
+        if data.record["fingerprint"] != results["data"]["fingerprint"]:
+            raise UserError(
+                f"The images in {config.data.source} have changed since the run in {run.path}. "
+                "Put them back."
+            )
+        tasks, class_names = make_tasks(
+            config.scenario, data.train, data.test, data.class_names, config.seed
+        )
+        spec = make_spec(config, tasks[0], class_names, data.image_format)
+        programs, backbone = self._compile(config, spec)
+        checkpoints = Checkpoints(run.checkpoints)
+        if not checkpoints.numbers():
+            raise UserError(f"{run.checkpoints} holds no model. Restore it from a copy.")
+        state = _read_state(checkpoints.path(checkpoints.numbers()[-1]), programs)
+        last_task = len(results["accuracy_matrix"])
+        return Subject(run, config, spec, data, tasks, programs, backbone, state, last_task)
+
+    def _read_data(self, config: ConfigDict) -> Dataset:
+        wanted = wanted_format(config)
+        key = repr((config.data.to_dict(), wanted))
+        if key not in self._data:
+            self._data.clear()  # one data set in memory at a time
+            self._data[key] = load_dataset(config.data, wanted, config.run.resident_mb)
+        return self._data[key]
+
+    def _compile(self, config: ConfigDict, spec: DataSpec) -> tuple[Programs, Backbone]:
+        fields: dict[str, Any] = identity(config) | dataclasses.asdict(spec) | {"seed": None}
+        if not config.model.standardize:  # they vary with the seed, and only then are they used
+            fields |= {"mean": None, "std": None}
+        key = json.dumps(fields, sort_keys=True)
+        if key not in self._compiled:
+            programs = make_programs(config, spec)
+            self._compiled[key] = programs, Backbone(programs.method.predict)
+        return self._compiled[key]
+
+
+def _read_state(path: epath.Path, programs: Programs) -> State:
+    abstract = programs.abstract_state()
+    try:
+        return load_state(path, abstract)[0]
+    except CljaxError:
+        raise
+    except Exception as error:  # damage shows as almost any error
+        raise UserError(
+            f"Cannot read the model in {path} ({first_line(error)}).\n"
+            "Restore it from a copy or, if the method's code has changed, the code."
+        ) from error

@@ -1,0 +1,44 @@
+"""Bias towards recent tasks: the mean probability that the final model gives each task."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import softmax
+
+from cljax.analysis.result import Plot, Request, Result, Unsuited
+from cljax.analysis.subject import Subject, sample
+
+
+def task_probabilities(probabilities: np.ndarray, groups: Sequence[Sequence[int]]) -> np.ndarray:
+    """Maps p [N, K] to [tasks]: mean_n Σ_{k in the task's group of classes} p[n, k]."""
+    by_class = probabilities.mean(axis=0)
+    return np.array([by_class[list(group)].sum() for group in groups])
+
+
+def analyze(subject: Subject, request: Request) -> Result:
+    if subject.config.scenario.kind != "split" or len(subject.tasks) < 2:
+        raise Unsuited("it needs two or more tasks with different classes.")
+    groups, examples = (
+        [task.classes for task in subject.tasks],
+        sample(subject.test, request.images),
+    )
+    given = 100 * task_probabilities(softmax(subject.logits(examples), axis=1), groups)
+    shares = np.array([100 * np.isin(examples.labels, group).mean() for group in groups])
+    return Result(
+        title="Bias towards recent tasks",
+        note=f"The probability of each task's classes, averaged over all {subject.scored_on} "
+        "images, in percent. Without bias it equals the task's share of those images.",
+        settings={"images": len(examples), "scored_on": subject.scored_on},
+        summary={
+            "Probability of the first task": given[0],
+            "Probability of the last task": given[-1],
+            "Last task's excess over its share": given[-1] - shares[-1],
+        },
+        plot=Plot(
+            "bar",
+            "Task",
+            "Percent",
+            list(range(1, len(groups) + 1)),
+            {"Mean probability": given, "Share of the images": shares},
+        ),
+    )
