@@ -86,6 +86,7 @@ def _draw(bins: Reliability, centres: np.ndarray, figure: Figure) -> None:
     diagram.bar(centres, gaps, width, accuracy, color="C3", alpha=0.35, label="Gap to confidence")
     diagram.plot((0, 100), (0, 100), "--", color="grey", label="Calibrated")
     diagram.set(xlim=(0, 100), ylim=(0, 100), ylabel="Accuracy (%)")
-    diagram.legend(title=f"ECE {100 * bins.error:.2f}%", loc="upper left", alignment="left")
+    diagram.set_title(f"ECE {100 * bins.error:.2f}%", fontsize=10)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     histogram.bar(centres, 100 * bins.counts / bins.counts.sum(), width, color="grey", ec="white")
     histogram.set(xlabel="Confidence (%)", ylabel="Images (%)")
