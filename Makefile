@@ -3,8 +3,9 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
+PEERS := .venv-peers
 
-.PHONY: install run test lint
+.PHONY: install run test lint bench
 
 install: $(INSTALLED)
 
@@ -23,3 +24,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+$(PEERS)/installed: benchmarks/speed/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# BENCH names the cases and options: make bench BENCH="--help"
+bench: install $(PEERS)/installed
+	$(BIN)/python -m benchmarks.speed $(BENCH)

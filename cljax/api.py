@@ -35,6 +35,21 @@ def train(
     return run(config, folder)
 
 
+def report(folder: os.PathLike[str] | str, out: os.PathLike[str] | str | None = None) -> str:
+    """Writes `report.html` and `report_files/` for the runs at any depth in `folder`.
+
+    Args:
+      folder: a run's folder, or one above runs.
+      out: the folder to write into; by default `folder` itself.
+
+    Returns:
+      The page's path.
+    """
+    from cljax.reporting.page import write_report
+
+    return os.fspath(write_report(folder, out))
+
+
 def load(workdir: os.PathLike[str] | str) -> "Model":
     """Returns the model in a model's folder or in a finished run's, with `predict` and `learn`."""
     from cljax.learner.model import Model

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import cljax
-from cljax.cli import learner, listing, train
+from cljax.cli import analyze, learner, listing, report, sweep, train
 from cljax.cli.arguments import Parser, split_overrides
 from cljax.errors import CljaxError, UserError, unknown
 
@@ -35,7 +35,7 @@ def _dispatch(argv: list[str]) -> None:
     parser = Parser(prog="cljax", description="Continual learning for image classifiers.")
     parser.add_argument("--version", action="version", version=f"cljax {cljax.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, learner, listing):
+    for module in (train, sweep, analyze, report, learner, listing):
         module.add_commands(commands)
     if not argv:
         raise UserError("Name a command, such as: cljax train --config tarc. See cljax --help.")

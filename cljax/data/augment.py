@@ -1,15 +1,19 @@
 """Augmentations of whole batches [B, H, W, C] on the device. Each image gets its own draw."""
 
+import itertools
 import math
 
 import jax
 import jax.numpy as jnp
 
-_CROP_AREA = (0.08, 1.0)
+from cljax.fusion import computed_once
+
+_LEAST_AREA = 0.08
 _CROP_LOG_ASPECT = math.log(4 / 3)
 _CROP_ATTEMPTS = 10
 _JITTER, _HUE_JITTER = 0.8, 0.2
 _JITTER_PROBABILITY, _GREY_PROBABILITY = 0.8, 0.2
+TILE_ORDERS = tuple(itertools.permutations(range(4)))
 
 
 def to_float(images: jax.Array) -> jax.Array:
@@ -18,7 +22,7 @@ def to_float(images: jax.Array) -> jax.Array:
 
 
 def _per_image(values: jax.Array) -> jax.Array:
-    return values[:, None, None, None]
+    return computed_once(values)[:, None, None, None]
 
 
 def turn(images: jax.Array, turns: jax.Array) -> jax.Array:
@@ -31,6 +35,15 @@ def random_turns(images: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Arra
     """Returns the images turned by random multiples of 90°, and those multiples."""
     turns = (jax.random.bits(key, (len(images),)) % 4).astype(jnp.int32)
     return turn(images, turns), turns
+
+
+def random_jigsaw(images: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Shuffles each image's four quarters. Also returns each one's index in `TILE_ORDERS`."""
+    size, height, width, channels = images.shape
+    orders = jax.random.randint(key, (size,), 0, len(TILE_ORDERS))
+    tiles = images.reshape(size, 2, height // 2, 2, width // 2, channels).swapaxes(2, 3)
+    shuffled = tiles.reshape(size, 4, -1)[jnp.arange(size)[:, None], jnp.array(TILE_ORDERS)[orders]]
+    return shuffled.reshape(tiles.shape).swapaxes(2, 3).reshape(images.shape), orders
 
 
 def crop_and_flip(images: jax.Array, key: jax.Array, padding: int = 4) -> jax.Array:
@@ -47,15 +60,6 @@ def crop_and_flip(images: jax.Array, key: jax.Array, padding: int = 4) -> jax.Ar
     return jnp.where(_per_image(mirrored), cropped[:, :, ::-1], cropped)
 
 
-def _interpolate_rows(images: jax.Array, positions: jax.Array) -> jax.Array:
-    """Reads each image's rows at fractional `positions` [B, H]."""
-    above = positions.astype(jnp.int32)
-    below = jnp.minimum(above + 1, images.shape[1] - 1)
-    take = jax.vmap(lambda image, rows: image.at[rows].get(mode="promise_in_bounds"))
-    weight = (positions - above)[:, :, None, None]
-    return take(images, above) * (1 - weight) + take(images, below) * weight
-
-
 def resized_crop(images: jax.Array, boxes: jax.Array, mirrored: jax.Array) -> jax.Array:
     """Scales `boxes` [B, 4] of (top, left, height, width) pixels to full size, bilinearly."""
 
@@ -63,22 +67,28 @@ def resized_crop(images: jax.Array, boxes: jax.Array, mirrored: jax.Array) -> ja
         within = (jnp.arange(size) + 0.5) * (length[:, None] / size) - 0.5
         return start[:, None] + jnp.clip(within, 0, length[:, None] - 1)
 
+    def weights(places: jax.Array) -> jax.Array:
+        pixels = jnp.arange(places.shape[1], dtype=jnp.float32)
+        return jnp.maximum(1 - jnp.abs(places[:, :, None] - pixels), 0)
+
     top, left, height, width = boxes.T
     rows = positions(top, height, images.shape[1])
     columns = positions(left, width, images.shape[2])
     columns = jnp.where(mirrored[:, None], columns[:, ::-1], columns)
-    # Whole rows gather fast. The barrier keeps XLA from merging both passes into a slow one.
-    transposed = jax.lax.optimization_barrier(_interpolate_rows(images, rows).swapaxes(1, 2))
-    return _interpolate_rows(transposed, columns).swapaxes(1, 2)
+    # Two small matrix products for each image are ten times as fast as gathering its pixels.
+    images = jnp.einsum("bih,bhwc->biwc", weights(rows), images, precision="highest")
+    return jnp.einsum("bjw,biwc->bijc", weights(columns), images, precision="highest")
 
 
-def random_boxes(draws: jax.Array, height: int, width: int) -> jax.Array:
-    """Turns uniform `draws` [B, 22] into boxes of area 0.08 to 1 and aspect 3/4 to 4/3.
+def random_boxes(
+    draws: jax.Array, height: int, width: int, least_area: float = _LEAST_AREA
+) -> jax.Array:
+    """Turns uniform `draws` [B, 22] into boxes of area `least_area` to 1 and aspect 3/4 to 4/3.
 
     The first of ten attempts that fits is taken, or else the whole image.
     """
     area_draws, aspect_draws = jnp.split(draws[:, 2:], 2, axis=1)
-    areas = height * width * (_CROP_AREA[0] + area_draws * (_CROP_AREA[1] - _CROP_AREA[0]))
+    areas = height * width * (least_area + area_draws * (1 - least_area))
     aspects = jnp.exp((2 * aspect_draws - 1) * _CROP_LOG_ASPECT)
     attempts = jnp.round(jnp.sqrt(jnp.stack([areas / aspects, areas * aspects], axis=-1)))
     full = jnp.array([height, width], jnp.float32)
@@ -124,10 +134,13 @@ def distort_colour(images: jax.Array, key: jax.Array) -> jax.Array:
     return jnp.where(_per_image(draws[5] < _GREY_PROBABILITY), grey(images), images)
 
 
-def contrastive_view(images: jax.Array, key: jax.Array) -> jax.Array:
+def contrastive_view(
+    images: jax.Array, key: jax.Array, least_area: float = _LEAST_AREA, flip: bool = True
+) -> jax.Array:
     """A random resized crop, a flip and, for RGB, colour distortion, of floats in [0, 1]."""
     crop_key, colour_key = jax.random.split(key)
     size, height, width, channels = images.shape
     draws = jax.random.uniform(crop_key, (size, 3 + 2 * _CROP_ATTEMPTS))
-    view = resized_crop(images, random_boxes(draws[:, 1:], height, width), draws[:, 0] < 0.5)
+    boxes = random_boxes(draws[:, 1:], height, width, least_area)
+    view = resized_crop(images, boxes, flip & (draws[:, 0] < 0.5))
     return distort_colour(view, colour_key) if channels == 3 else view

@@ -57,6 +57,24 @@ class Reservoir:
 
     def sample(self, size: int, key: jax.Array) -> tuple[PyTree, jax.Array]:
         """Draws min(size, capacity) rows without replacement. The mask marks the real ones."""
-        priorities = jnp.where(self.filled, jax.random.uniform(key, (self.capacity,)), -1.0)
-        _, slots = jax.lax.top_k(priorities, min(size, self.capacity))
+        slots = _distinct(key, min(size, self.capacity), jnp.minimum(self.offered, self.capacity))
         return jax.tree.map(lambda held: held[slots], self.rows), slots < self.offered
+
+
+def _distinct(key: jax.Array, size: int, limit: jax.Array) -> jax.Array:
+    """Draws `size` distinct numbers below max(limit, size), at a cost that `limit` does not affect.
+
+    Floyd's algorithm (Bentley and Floyd, 1987): draw i is uniform up to top[i], and is replaced by
+    top[i] if it is taken. It is taken if it was drawn before, or is the top of a replaced draw.
+    """
+    order = jnp.arange(size)
+    tops = jnp.maximum(limit - size, 0) + order
+    drawn = jax.random.randint(key, (size,), 0, tops + 1)
+    repeats = ((drawn[:, None] == drawn) & (order[:, None] > order)).any(axis=1)
+
+    def follow(search: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        taken = repeats | ((drawn[:, None] == tops) & search[0]).any(axis=1)
+        return taken, (taken != search[0]).any()
+
+    taken, _ = jax.lax.while_loop(lambda search: search[1], follow, (repeats, jnp.bool(True)))
+    return jnp.where(taken, tops, drawn)

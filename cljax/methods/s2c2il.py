@@ -82,7 +82,7 @@ def s2c2il(
 
     def begin(state: State, key: jax.Array) -> State:
         return state.with_memory(
-            previous_blocks=shared_blocks(state.params), label_key=jax.random.key_data(key)
+            previous_blocks=shared_blocks(state.params), label_seed=jax.random.bits(key)
         ).with_optimizers(pretext=optimizer.init(trained(state)))
 
     def penalty_of(params: PyTree, previous: PyTree) -> jax.Array:
@@ -93,7 +93,7 @@ def s2c2il(
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
         pose_key, shared_key, own_key = jax.random.split(key, 3)
-        task_key = jax.random.wrap_key_data(state.memory["label_key"])
+        task_key = jax.random.key(state.memory["label_seed"], impl=jax.random.key_impl(key))
         inputs, targets = task.pose(to_float(batch.images), batch.ids, task_key, pose_key)
 
         def loss_of(params: PyTree) -> tuple[jax.Array, Metrics]:

@@ -13,5 +13,5 @@ def _mix(bits: jax.Array) -> jax.Array:
 
 def hashed_bits(key: jax.Array, counters: jax.Array) -> jax.Array:
     """Returns 32 bits for each integer counter, as a function of the key and that counter alone."""
-    first, second = jax.random.key_data(key)[:2]
+    first, second = jax.random.bits(key, (2,))
     return _mix(_mix(counters.astype(jnp.uint32) + first) ^ second)

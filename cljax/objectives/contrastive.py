@@ -1,5 +1,7 @@
 """The supervised contrastive loss."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -37,14 +39,31 @@ def supcon_loss(
     size = len(view_a)
     labels = jnp.arange(size) if labels is None else labels
     mask = jnp.ones(size, bool) if mask is None else mask
-    a, b = unit_rows(view_a.astype(jnp.float32)), unit_rows(view_b.astype(jnp.float32))
-    z, both_masks = jnp.concatenate([a, b]), jnp.tile(mask, 2)
+    z = unit_rows(jnp.concatenate([view_a, view_b]).astype(jnp.float32))
+    return _supcon(z * temperature**-0.5, jnp.tile(labels, 2), jnp.tile(mask, 2))
 
-    is_other = both_masks & ~jnp.eye(2 * size, dtype=bool)
-    similarities = jnp.where(is_other, (z / temperature) @ z.T, -1e9)
-    # Summing the positives before the product keeps them out of the [2B, 2B] matrix.
-    same_class = ((labels[:, None] == labels) & mask).astype(z.dtype)
-    positive_sums = jnp.tile(same_class @ (a + b), (2, 1)) - z
-    positive_counts = jnp.maximum(jnp.tile(2 * same_class.sum(axis=1) - 1, 2), 1)
-    attraction = (z * positive_sums).sum(axis=1) / (temperature * positive_counts)
-    return masked_mean(jax.nn.logsumexp(similarities, axis=1) - attraction, both_masks)
+
+def _loss_and_gradient(
+    z: jax.Array, labels: jax.Array, mask: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """S = Z Zᵀ is symmetric, so the gradient is one product where autodiff would take two."""
+    similarities = z @ z.T
+    is_pair = mask[:, None] & mask & ~jnp.eye(len(z), dtype=bool)
+    log_sums = jax.nn.logsumexp(jnp.where(is_pair, similarities, -1e9), axis=1)
+    same_class = ((labels[:, None] == labels) & is_pair).astype(z.dtype)
+    shares = same_class / jnp.maximum(same_class.sum(axis=1, keepdims=True), 1)
+    loss = masked_mean(log_sums - (shares * similarities).sum(axis=1), mask)
+    softmaxes = jnp.exp(similarities - log_sums[:, None]) + jnp.exp(similarities - log_sums)
+    weights = jnp.where(is_pair, softmaxes - 2 * shares, 0)
+    return loss, weights @ z / jnp.maximum(mask.sum(), 1)
+
+
+@jax.custom_jvp
+def _supcon(z: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:
+    return _loss_and_gradient(z, labels, mask)[0]
+
+
+@_supcon.defjvp
+def _supcon_jvp(inputs: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
+    loss, gradient = _loss_and_gradient(*inputs)
+    return loss, (gradient * tangents[0]).sum()

@@ -20,7 +20,8 @@ from cljax.training.stopwatch import Stopwatch
 
 def addressed_key(seed: jax.Array, *path: jax.Array | int | str) -> jax.Array:
     """Returns the key at an address such as (task, stage name, step)."""
-    key = jax.random.key(seed)
+    # On a CPU, JAX's default generator is a loop, which is slow both to compile and to run.
+    key = jax.random.key(seed, impl="philox2x32")
     for part in path:
         key = jax.random.fold_in(key, address(part) if isinstance(part, str) else part)
     return key

@@ -1,0 +1,147 @@
+"""Starts each contender in a process of its own, one at a time, and collects its row.
+
+Neither JAX nor PyTorch is imported here: it would hold the GPU, and count in the workers' memory.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import Measurement, measure_command
+from benchmarks.speed.report import Row, duration
+from benchmarks.speed.work import Work
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclasses.dataclass
+class Bench:
+    """The settings of one run of the benchmark.
+
+    Attributes:
+      python: runs cljax, from this checkout. It needs only cljax's dependencies.
+      peers_python: runs the peers; None leaves them out.
+      overrides: config fields that win over the cases' own.
+      config: for the cases that take any config.
+    """
+
+    python: str
+    peers_python: str | None
+    repeats: int
+    whole_runs: int
+    overrides: dict[str, str]
+    keep_compilations: bool
+    config: str
+    folder: Path
+
+    @functools.cached_property
+    def machines(self) -> list[dict[str, Any]]:
+        """What JAX finds and, if there are peers, what PyTorch finds on the same device."""
+        ours = self._ask(self.python, "ours", "describe")
+        if self.peers_python is None or ours["platform"] == "tpu":
+            return [ours]
+        return [ours, self._ask(self.peers_python, "peers", "describe", kind=ours["platform"])]
+
+    @property
+    def platform(self) -> str:
+        return self.machines[0]["platform"]
+
+    def floor(self, flop: float) -> float:
+        return flop / max(machine["rate"] for machine in self.machines)
+
+    def export(self, config: str, fields: Mapping[str, Any]) -> Work:
+        path = str(self.folder / "task.npz")
+        answer = self._ask(self.python, "export", "export", path=path, **self._job(config, fields))
+        return Work(**{field.name: answer[field.name] for field in dataclasses.fields(Work)})
+
+    def stages(
+        self,
+        config: str,
+        fields: Mapping[str, Any],
+        *,
+        per_step: bool = True,
+        every_task: bool = False,
+    ) -> dict[str, Row]:
+        """Returns cljax's time in each stage of a task."""
+        job = self._job(config, fields) | {"repeats": self.repeats, "every_task": every_task}
+        answer = self._ask(self.python, "ours", "learn", **job)
+        rows = {}
+        for stage, seconds in answer["seconds"].items():
+            steps = answer["steps"][stage]
+            scaled = [each / (steps if per_step else 1) for each in seconds]
+            rows[stage] = _row("cljax", scaled, answer, steps)
+        return rows
+
+    def peer(
+        self, name: str, peer: str, work: Work, *, scale: float = 1, repeats: int = 0
+    ) -> list[Row]:
+        """Returns the peer's time for a task, times `scale`; no row if there are no peers."""
+        if self.peers_python is None or self.platform == "tpu":
+            return []
+        job = {"name": peer, "work": dataclasses.asdict(work), "repeats": repeats or self.repeats}
+        answer = self._ask(self.peers_python, "peers", "learn", kind=self.platform, **job)
+        return [_row(name, [each * scale for each in answer["seconds"]], answer, answer["steps"])]
+
+    def whole(self, config: str, fields: Mapping[str, Any]) -> Row:
+        """Times `cljax train` from outside, so with start-up, data, compilation and saves."""
+        job = self._job(config, fields)
+        flags = [f"--config.{path}={value}" for path, value in job["overrides"].items()]
+        runs, phases = [], []
+        for _ in range(self.whole_runs):
+            with tempfile.TemporaryDirectory(dir=self.folder) as workdir:
+                runs.append(self._cljax(f"--config={job['spec']}", f"--workdir={workdir}", *flags))
+                results = json.loads(Path(workdir, "results.json").read_bytes())
+            phases.append(results["seconds"])
+        seconds = {name: statistics.median(each[name] for each in phases) for name in phases[0]}
+        compile_seconds, _ = seconds.pop("compile", None), seconds.pop("total")
+        largest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:4]
+        parts = ", ".join(f"{name} {duration(seconds[name])}" for name in largest)
+        note = f"{results['final_accuracy']:.1f}% accuracy; {parts}"
+        peak_mb = max(run.peak_mb for run in runs)
+        return Row("cljax", [run.seconds for run in runs], peak_mb, compile_seconds, note=note)
+
+    def command(self, *words: str, exit_code: int = 0) -> Row:
+        """The first call is not timed, because it may have to write bytecode."""
+        options = {"exit_code": exit_code, "stderr": subprocess.DEVNULL}
+        _, *runs = (self._cljax(*words, **options) for _ in range(self.repeats + 1))
+        return Row("cljax", [run.seconds for run in runs], max(run.peak_mb for run in runs))
+
+    def _job(self, config: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+        # A method's bare name is known only to an installed cljax, so name its file.
+        name, colon, benchmark = config.partition(":")
+        path = Path(name).resolve() if name.endswith(".py") else ROOT / "configs" / f"{name}.py"
+        return {"spec": f"{path}{colon}{benchmark}", "overrides": {**fields, **self.overrides}}
+
+    def _cljax(self, *words: str, **options: Any) -> Measurement:
+        return self._measure(self.python, "cljax.main", *words, **options)
+
+    def _ask(self, python: str, worker: str, function: str, /, **arguments: Any) -> dict[str, Any]:
+        print(f"  {worker} {function} {arguments.get('name', '')}", file=sys.stderr, flush=True)
+        done = self._measure(python, f"benchmarks.speed.{worker}", function, json.dumps(arguments))
+        return json.loads(done.output.splitlines()[-1]) | {"peak_mb": done.peak_mb}
+
+    def _measure(self, python: str, module: str, *words: str, **options: Any) -> Measurement:
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        if not self.keep_compilations:
+            environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+        return measure_command([python, "-m", module, *words], env=environment, **options)
+
+
+def _row(name: str, seconds: list[float], answer: Mapping[str, Any], steps: int) -> Row:
+    """The note shows that the contenders took the same steps, and learned alike."""
+    notes = [f"{steps} steps a sample"]
+    if answer["loss"] is not None:
+        notes.append(f"last loss {answer['loss']:.2f}")
+    if "compilations" in answer:
+        notes.append(f"{answer['compilations']} compilations")
+    device_mb = (answer["device_bytes"] or 0) / 1e6
+    compile_seconds = answer.get("compile_seconds")
+    return Row(name, seconds, answer["peak_mb"], compile_seconds, device_mb, ", ".join(notes))

@@ -1,0 +1,115 @@
+"""What is measured. A case's docstring describes it in `--help`."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from benchmarks.speed import flops
+from benchmarks.speed.bench import ROOT, Bench
+from benchmarks.speed.report import Comparison
+
+Case = Callable[[Bench], Iterator[Comparison]]
+
+_ONE_DEVICE = {"run.devices": 1}  # as the peers and the floor have
+
+
+def _a_few_steps(bench: Bench, on_cpu: int) -> dict[str, Any]:
+    return _ONE_DEVICE | {"train.max_steps": on_cpu if bench.platform == "cpu" else 100}
+
+
+def tarc(bench: Bench) -> Iterator[Comparison]:
+    """the whole tarc:rot_mnist process"""
+    config = "tarc:rot_mnist"
+    work = bench.export(config, _ONE_DEVICE)
+    tasks = work["scenario.num_tasks"]
+    # The peer is spared start-up, reading and rotating the data, logs and checkpoints.
+    name = f"PyTorch, {tasks} × one task's training and scoring"
+    rows = [
+        bench.whole(config, _ONE_DEVICE),
+        *bench.peer(name, "tarc", work, scale=tasks, repeats=bench.whole_runs),
+    ]
+    yield Comparison(f"Whole `{config}` process", rows, bench.floor(flops.tarc_run(work)))
+
+
+def er(bench: Bench) -> Iterator[Comparison]:
+    """ER with the MLP over 60,000 images"""
+    config, fields = "er:rot_mnist", _ONE_DEVICE | {"scenario.num_tasks": 1}
+    work = bench.export(config, fields)
+    rows = [
+        *bench.stages(config, fields, per_step=False).values(),
+        *bench.peer("PyTorch", "er", work),
+        *bench.peer("Avalanche", "avalanche_er", work),
+    ]
+    images = min(work.steps * work["train.batch_size"], work.train_size * work["train.epochs"])
+    floor = bench.floor(work.steps * flops.er_step(work))
+    yield Comparison(f"ER with the MLP over {images:,.0f} images", rows, floor)
+
+
+def owm(bench: Bench) -> Iterator[Comparison]:
+    """a step of full-width OWM at batch 64"""
+    config, fields = "owm:cifar10", _a_few_steps(bench, 5)
+    work = bench.export(config, fields)
+    scale = 1 / work.steps
+    rows = [
+        *bench.stages(config, fields).values(),
+        *bench.peer("PyTorch, one update per patch", "owm", work, scale=scale),
+        *bench.peer("the same, projecting dense inputs", "owm_on_inputs", work, scale=scale),
+    ]
+    title = f"OWM step, batch {work['train.batch_size']}"
+    yield Comparison(title, rows, bench.floor(flops.owm_step(work)))
+
+
+def resnet(bench: Bench) -> Iterator[Comparison]:
+    """a step of ResNet-18 on 64 images"""
+    config = "sgd:cifar10"
+    fields = _a_few_steps(bench, 2) | {"train.batch_size": 64, "train.augment": False}
+    work = bench.export(config, fields)
+    rows = [
+        *bench.stages(config, fields).values(),
+        *bench.peer("PyTorch", "resnet", work, scale=1 / work.steps),
+    ]
+    title = f"ResNet-18 step, {work['train.batch_size']} images"
+    yield Comparison(title, rows, bench.floor(flops.resnet_step(work)))
+
+
+def growth(bench: Bench) -> Iterator[Comparison]:
+    """ER's step and compilations at ten times the tasks, and at ten times the buffer"""
+    config, rows = "er:rot_mnist", []
+    for tasks, buffer in (2, 200), (20, 200), (2, 2000):
+        fields = _ONE_DEVICE | {"scenario.num_tasks": tasks, "method.buffer_size": buffer}
+        # These two are what the case is about, so --set cannot change them.
+        fixed = dataclasses.replace(bench, overrides={**bench.overrides, **fields})
+        (row,) = fixed.stages(config, {}, every_task=True).values()
+        rows.append(dataclasses.replace(row, name=f"cljax, {tasks} tasks, buffer {buffer:,}"))
+    work = bench.export(config, {"scenario.num_tasks": 1})
+    yield Comparison("ER step after the last task", rows, bench.floor(flops.er_step(work)))
+
+
+def startup(bench: Bench) -> Iterator[Comparison]:
+    """cljax --help, and a refused config"""
+    yield Comparison("`cljax --help`", [bench.command("--help")])
+    words = f"--config={ROOT / 'configs/tarc.py'}", "--config.train.epochs=-1"
+    yield Comparison("A refused config", [bench.command(*words, exit_code=2)])
+
+
+def cifar10(bench: Bench) -> Iterator[Comparison]:
+    """whole Split CIFAR-10 runs of ER + TARC and S²C²IL at the papers' budgets; needs a GPU"""
+    for config in "tarc:cifar10", "s2c2il:cifar10":
+        yield Comparison(f"Whole `{config}` process", [bench.whole(config, _ONE_DEVICE)])
+
+
+def steps(bench: Bench) -> Iterator[Comparison]:
+    """a step of each stage of --config"""
+    for stage, row in bench.stages(bench.config, {"train.max_steps": 20}).items():
+        yield Comparison(f"`{bench.config}`, {stage} step", [row])
+
+
+def whole(bench: Bench) -> Iterator[Comparison]:
+    """the whole process of --config"""
+    yield Comparison(f"Whole `{bench.config}` process", [bench.whole(bench.config, {})])
+
+
+DEFAULT: dict[str, Case] = {
+    case.__name__: case for case in (tarc, er, owm, resnet, growth, startup)
+}
+CASES: dict[str, Case] = DEFAULT | {case.__name__: case for case in (cifar10, steps, whole)}

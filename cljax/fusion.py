@@ -1,0 +1,13 @@
+"""A hint to XLA's CPU backend."""
+
+import jax
+import jax.numpy as jnp
+
+
+def computed_once(values: jax.Array) -> jax.Array:
+    """Returns `values`, which are then stored rather than computed anew wherever they are read.
+
+    On a CPU, XLA would repeat a whole random draw for each pixel that it applies to. It drops
+    `optimization_barrier` before it decides that, but it never repeats a reduction.
+    """
+    return jnp.stack([values, values]).max(axis=0)

@@ -1,0 +1,190 @@
+"""Sorts runs into groups, which may be averaged, and sections, which may be compared."""
+
+import dataclasses
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cljax.reporting.runs import LeftOut, Run
+from cljax.reporting.settings import (
+    Settings,
+    changes,
+    describe,
+    differing,
+    key_of,
+    method_label,
+    method_names,
+    name_as_start,
+)
+
+T = TypeVar("T")
+
+_KINDS = {
+    "split": "Class-IL",
+    "rotated": "Domain-IL, rotated",
+    "permuted": "Domain-IL, permuted",
+    "mnist360": "General-IL",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A mean and the sample standard deviation, which one value does not have."""
+
+    mean: float
+    deviation: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> "Spread | None":
+        """There is none if any value is missing: the others would not be the stated seeds."""
+        numbers = [v for v in values if isinstance(v, int | float) and np.isfinite(v)]
+        if not numbers or len(numbers) < len(values):
+            return None
+        deviation = statistics.stdev(numbers) if len(numbers) > 1 else None
+        return cls(statistics.fmean(numbers), deviation)
+
+
+@dataclasses.dataclass
+class Group:
+    """Runs that differ in their seed and in nothing else."""
+
+    settings: Settings
+    runs: list[Run]
+    variant: str = ""  # what sets it apart from its preset, and from others of the same name
+
+    @property
+    def method(self) -> str:
+        return method_label(self.settings)
+
+    @property
+    def buffer(self) -> int | None:
+        size = self.settings.get("method.buffer_size")
+        return size if isinstance(size, int) else None
+
+    @property
+    def family(self) -> tuple[str, int | None]:
+        """A base and the methods that wrap it are one family."""
+        return self.settings.get("method.base", self.settings["method.name"]), self.buffer
+
+    @property
+    def label(self) -> str:
+        extras = [f"buffer {self.buffer}" if self.buffer else "", self.variant]
+        return self.method + (f" ({', '.join(filter(None, extras))})" if any(extras) else "")
+
+    def spread(self, metric: str) -> Spread | None:
+        return Spread.of([run.results.get(metric) for run in self.runs])
+
+    def matrices(self) -> np.ndarray:
+        return np.array([run.results["accuracy_matrix"] for run in self.runs], float)
+
+
+@dataclasses.dataclass
+class Section:
+    """Groups that were scored on the same tasks of the same images."""
+
+    title: str
+    detail: str
+    is_validation: bool
+    groups: list[Group]
+
+
+def bucket(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+    buckets: dict[str, list[T]] = defaultdict(list)
+    for item in items:
+        buckets[key_of(key(item))].append(item)
+    return list(buckets.values())
+
+
+def make_sections(runs: Sequence[Run]) -> tuple[list[Section], list[LeftOut]]:
+    """Returns the sections, and the runs that repeat another's settings and seed."""
+    runs = _name_starting_points(runs)
+    groups, repeats = [], []
+    for alike in bucket(runs, lambda run: [run.settings, _problem(run)]):
+        by_seed = bucket(sorted(alike, key=lambda run: run.seed), lambda run: run.seed)
+        groups.append(Group(alike[0].settings, [first for first, *_ in by_seed]))
+        for first, *others in by_seed:
+            reason = f"Same settings and seed as {first.name}, which is counted."
+            repeats += [LeftOut(run.name, reason) for run in others]
+    sections = [_section(alike) for alike in bucket(groups, lambda g: _problem(g.runs[0]))]
+    for namesakes in bucket(sections, lambda section: section.title):
+        problems = [_problem(section.groups[0].runs[0]) for section in namesakes]
+        paths = differing(problems)
+        for section, problem in zip(namesakes, problems, strict=True):
+            if paths:
+                section.title += f" ({describe({path: problem.get(path) for path in paths})})"
+    return sorted(sections, key=lambda section: section.title), repeats
+
+
+def _is_of_problem(path: str) -> bool:
+    return path == "benchmark" or path.startswith(("data.", "scenario."))
+
+
+def _problem(run: Run) -> Settings:
+    data = run.results["data"]
+    fields = {path: value for path, value in run.settings.items() if _is_of_problem(path)}
+    return fields | {"fingerprint": data.get("fingerprint"), "scored_on": data.get("scored_on")}
+
+
+def _section(groups: list[Group]) -> Section:
+    changed = [changes(group.settings) for group in groups]
+    varying = [path for path in differing(changed) if not _is_of_problem(path)]
+    shared = {path: value for path, value in changed[0].items() if path not in varying}
+    for group, fields in zip(groups, changed, strict=True):
+        group.variant = describe({path: fields[path] for path in varying if path in fields})
+    for namesakes in bucket(groups, lambda group: group.label):
+        for path in differing(group.settings for group in namesakes):
+            for group in namesakes:
+                field = describe({path: group.settings.get(path)})
+                group.variant = ", ".join(filter(None, [group.variant, field]))
+
+    problem = _problem(groups[0].runs[0])
+    is_validation = problem["scored_on"] == "validation"
+    groups.sort(key=_by_validation_accuracy if is_validation else _by_name)
+    kind, tasks = problem.get("scenario.kind", ""), problem.get("scenario.num_tasks")
+    detail = (
+        f"{_KINDS.get(kind, kind)}, {'one stream' if kind == 'mnist360' else f'{tasks} tasks'}. "
+        f"Accuracy in percent on {problem['scored_on']} data."
+    )
+    if shared:
+        detail += f" All runs have {describe(shared)}."
+    title = str(problem["benchmark"]) + (", validation" if is_validation else "")
+    return Section(title, detail, is_validation, groups)
+
+
+def _by_validation_accuracy(group: Group) -> Any:
+    return -statistics.fmean(run.results["final_accuracy"] for run in group.runs)
+
+
+def _by_name(group: Group) -> Any:
+    """The bounds come first, and a wrapper follows its base. Test accuracy orders nothing."""
+    base, buffer = group.family
+    names = method_names(group.settings)
+    is_wrapper = "method.base" in group.settings
+    return buffer or 0, base not in ("joint", "sgd"), base, is_wrapper, names, group.variant
+
+
+def _name_starting_points(runs: Sequence[Run]) -> list[Run]:
+    """Seeds that start from seeds of one pretraining belong together, though the paths differ."""
+    by_path = {os.fspath(run.path): run for run in runs}
+    # A sweep's folder may have been moved since, but its runs' names tell them apart.
+    by_name = {same[0].path.name: same[0] for same in bucket(runs, _folder_name) if len(same) == 1}
+
+    def renamed(run: Run) -> Run:
+        path = str(run.settings.get("model.init_from", ""))
+        source = by_path.get(path)
+        if source is None and path and not os.path.exists(path):
+            source = by_name.get(os.path.basename(path))
+        if source is None:
+            return run
+        name = name_as_start(source.settings)
+        return dataclasses.replace(run, settings=run.settings | {"model.init_from": name})
+
+    return [renamed(run) for run in runs]
+
+
+def _folder_name(run: Run) -> str:
+    return run.path.name

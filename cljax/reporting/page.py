@@ -1,0 +1,178 @@
+"""Puts the report together: one HTML page, and each of its tables and figures as a file."""
+
+import base64
+import dataclasses
+import itertools
+import logging
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from etils import epath
+
+import cljax
+from cljax.errors import UserError, first_line
+from cljax.reporting import charts, formats, summaries
+from cljax.reporting.analyses import compare_analyses
+from cljax.reporting.formats import Table
+from cljax.reporting.groups import Section, make_sections
+from cljax.reporting.matrices import accuracy_charts, matrices_pdf, matrix_png
+from cljax.reporting.published import published_for
+from cljax.reporting.runs import LeftOut, find_runs
+from cljax.reporting.significance import comparisons
+from cljax.storage import absolute, write_bytes
+
+_FILES = "report_files"
+_WRITTEN = ".written"  # lists the files, so that the next report removes its own and no others
+_MEDIA = {
+    "csv": "text/csv",
+    "md": "text/markdown",
+    "tex": "application/x-tex",
+    "pdf": "application/pdf",
+    "png": "image/png",
+    "svg": "image/svg+xml",
+}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class _Assembly:
+    """Turns tables and charts into what the template shows, and collects their files."""
+
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    left_out: list[LeftOut] = dataclasses.field(default_factory=list)
+
+    def download(self, stem: str, suffix: str, content: bytes) -> dict[str, str]:
+        stem = re.sub(r"[^a-z0-9_]+", "-", stem.lower())[:120].strip("-")
+        names = (f"{stem}{f'-{n}' if n > 1 else ''}.{suffix}" for n in itertools.count(1))
+        name = next(name for name in names if name not in self.files)
+        self.files[name] = content
+        return {"name": name, "url": _url(suffix, content)}
+
+    def table(self, stem: str, table: Table, section: Section | None = None) -> Any:
+        if not table.rows:
+            return None
+        table = alone = table.without_empty_columns()
+        if section:  # outside the page, a table has to say what it is of
+            title, note = f"{section.title}: {table.title}", f"{section.detail} {table.note}"
+            alone = dataclasses.replace(table, title=title, note=note)
+        forms = {
+            "CSV": ("csv", formats.as_csv),
+            "Markdown": ("md", formats.as_markdown),
+            "LaTeX": ("tex", formats.as_latex),
+        }
+        links = {
+            label: self.download(stem, suffix, write(alone).encode())
+            for label, (suffix, write) in forms.items()
+        }
+        return {"content": table, "links": links}
+
+    def chart(self, stem: str, chart: charts.Chart, section: Section) -> Any:
+        colours = _colours([series.label for series in chart.series], section)
+        svg, pdf = charts.draw(chart, colours)
+        links = {"PDF": self.download(f"{stem}-{chart.title}", "pdf", pdf)}
+        return {"content": chart, "url": _url("svg", svg), "colours": colours, "links": links}
+
+    def section(self, section: Section) -> dict[str, Any]:
+        stem, groups = section.title[:70], section.groups
+        matches = {group.label: published_for(group.settings) for group in groups}
+        analyses, unreadable = compare_analyses(section, matches)
+        self.left_out += unreadable
+        tables = {
+            "accuracy": summaries.accuracy(section, matches),
+            "published": summaries.beside_published(section, matches),
+            "t_tests": comparisons(section),
+            "cost": summaries.cost(section),
+        }
+        means = {group.label: group.matrices().mean(axis=0) for group in groups}
+        means = {label: mean for label, mean in means.items() if mean.size > 1}
+        return {
+            "content": section,
+            **{key: self.table(f"{stem}-{key}", table, section) for key, table in tables.items()},
+            "curves": [self.chart(stem, chart, section) for chart in accuracy_charts(groups)],
+            "matrices": [(k, mean, _url("png", matrix_png(mean))) for k, mean in means.items()],
+            "matrix_links": means
+            and {"PDF": self.download(f"{stem}-matrices", "pdf", matrices_pdf(groups))},
+            "analyses": [
+                {
+                    "title": each.table.title,
+                    "note": each.table.note,
+                    "table": self.table(f"{stem}-{each.name}", each.table, section),
+                    "charts": [self.chart(f"{stem}-{each.name}", c, section) for c in each.charts],
+                    "pictures": [(label, _url("png", png)) for label, png in each.pictures],
+                }
+                for each in analyses
+            ],
+        }
+
+
+def write_report(
+    folder: os.PathLike[str] | str, out: os.PathLike[str] | str | None = None
+) -> epath.Path:
+    root = absolute(folder)
+    runs, left_out = find_runs(root)
+    if not runs and not left_out:
+        raise UserError(f"There is no run in {root}. Give the --workdir of a run or of a sweep.")
+    target = absolute(out or root)
+    try:
+        (target / _FILES).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = error.strerror or first_line(error)
+        raise UserError(f"Cannot write to {target}: {cause}. Name a folder with --out.") from error
+
+    sections, repeats = make_sections(runs)
+    assembly = _Assembly(left_out=left_out + repeats)
+    tested = [section for section in sections if not section.is_validation]
+    context = {
+        "name": root.name,
+        "version": cljax.__version__,
+        "overview": len(tested) > 1 and assembly.table("overview", summaries.overview(tested)),
+        "sections": [assembly.section(section) for section in sections],
+        "runs": assembly.table("runs", summaries.all_runs(sections)),
+        "num_runs": len(runs) - len(repeats),
+        "num_groups": sum(len(section.groups) for section in sections),
+        "left_out": assembly.left_out,
+    }
+    if assembly.left_out:
+        logger.warning("Left out %d, which the page lists with reasons.", len(assembly.left_out))
+    _replace_files(target / _FILES, assembly.files)
+    write_bytes(target / "report.html", _render(context).encode())
+    return target / "report.html"
+
+
+def _render(context: dict[str, Any]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("cljax.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["printable"] = formats.printable
+    return environment.get_template("report.html").render(context)
+
+
+def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
+    listing = folder / _WRITTEN
+    earlier = set(listing.read_text().split()) if listing.exists() else set()
+    for path in list(folder.iterdir()):
+        if path.name in earlier - files.keys():
+            path.unlink()
+    write_bytes(listing, "\n".join(files).encode())
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+
+
+def _colours(labels: Sequence[str], section: Section) -> dict[str, str]:
+    """A group has one colour throughout its section, where there are enough for that."""
+    everywhere = dict(zip((group.label for group in section.groups), charts.COLOURS, strict=False))
+    if everywhere.keys() >= set(labels):
+        return everywhere
+    return dict(zip(labels, charts.COLOURS, strict=False))
+
+
+def _url(suffix: str, content: bytes) -> str:
+    return f"data:{_MEDIA[suffix]};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,114 @@
+"""What tells one run from another, and how to say it. Imports no JAX."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cljax.config import load_config, make_config, resolve
+from cljax.config.catalog import METHODS, is_users_own, method_fields
+from cljax.config.loading import with_overrides
+from cljax.config.schema import flatten
+from cljax.errors import UserError
+
+Settings = dict[str, Any]
+
+# These fields name a row of a table, so they are not repeated among its changes.
+ROW_FIELDS = ("benchmark", "method.name", "method.base", "method.buffer_size")
+
+_PRINTED = {
+    "agem": "A-GEM",
+    "analytic": "Analytic",
+    "co2l": "Co2L",
+    "derpp": "DER++",
+    "er_ace": "ER-ACE",
+    "fetril": "FeTrIL",
+    "icarl": "iCaRL",
+    "joint": "Joint",
+    "lwf": "LwF",
+    "oewc": "oEWC",
+    "s2c2il": "S²C²IL",
+    "simclr": "SimCLR",
+    "tarc_plus": "TARC+",
+}
+
+
+def settings_of(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    """Returns the fields that decide a run's result, other than the seed."""
+    flat = flatten(config)  # type: ignore[arg-type]
+    idle = idle_fields(flat)
+    return {
+        path: value
+        for path, value in sorted(flat.items())
+        if path != "seed" and not path.startswith("run.") and path not in idle
+    }
+
+
+def idle_fields(flat: Mapping[str, Any]) -> set[str]:
+    """Returns the fields that a wrapper holds only for the bases that it does not wrap here."""
+    name, base = flat["method.name"], flat.get("method.base")
+    if name not in METHODS or base not in METHODS:
+        return set()
+    own = {f"method.{key}" for key in METHODS[name].fields}
+    return method_fields(name).keys() - own - method_fields(base).keys()
+
+
+def key_of(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def digest(settings: Settings) -> str:
+    return hashlib.sha256(key_of(settings).encode()).hexdigest()[:8]
+
+
+def preset(fields: Mapping[str, Any]) -> Settings:
+    """Returns the settings of the preset that `fields` name, with `fields` laid over it."""
+    name, benchmark = fields["method.name"], fields["benchmark"]
+    if is_users_own(name):
+        return settings_of(resolve(with_overrides(make_config(name, benchmark), fields)))
+    return settings_of(resolve(load_config(f"{name}:{benchmark}", fields)))
+
+
+def changes(settings: Settings) -> Settings:
+    """Returns the fields that differ from the preset of the method on the benchmark."""
+    with contextlib.suppress(UserError):  # this version may not know the method or the benchmark
+        usual = preset({path: settings[path] for path in ROW_FIELDS if path in settings})
+        return {path: value for path, value in settings.items() if usual.get(path) != value}
+    return {}
+
+
+def differing(many: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Returns the keys that do not have the same value in all the mappings."""
+    many = list(many)
+    keys = sorted({key for each in many for key in each})
+    return [key for key in keys if len({key_of(each.get(key)) for each in many}) > 1]
+
+
+def describe(fields: Mapping[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+    return ", ".join(f"{path.removeprefix('method.')}={shown(v)}" for path, v in fields.items())
+
+
+def method_names(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the base, where there is a choice of bases, and then the method."""
+    name = settings["method.name"]
+    base = settings.get("method.base")
+    is_implied = name in METHODS and METHODS[name].bases == (base,)
+    return [base, name] if base and not is_implied else [name]
+
+
+def method_label(settings: Mapping[str, Any]) -> str:
+    return " + ".join(
+        name.rpartition(":")[2] if is_users_own(name) else _PRINTED.get(name, name.upper())
+        for name in method_names(settings)
+    )
+
+
+def name_as_start(settings: Settings) -> str:
+    """Stands for a run's folder in another's `model.init_from`, and is the same for all seeds."""
+    return f"{method_label(settings)} on {settings['benchmark']} {digest(settings)}"

@@ -1,0 +1,130 @@
+"""The report's tables of accuracy, cost and runs."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from cljax.reporting.formats import Cell, Number, Table
+from cljax.reporting.groups import Group, Section, Spread, bucket
+from cljax.reporting.published import Published
+from cljax.reporting.tables import table
+
+METRICS = {
+    "final_accuracy": "Final accuracy",
+    "task_il_accuracy": "Task-IL",
+    "average_incremental_accuracy": "Average incremental",
+    "backward_transfer": "Backward transfer",
+    "forward_transfer": "Forward transfer",
+    "forgetting": "Forgetting",
+}
+NAME_HEADER = ("Method", "Buffer", "Settings")
+_SPREAD_NOTE = "Mean ± sample standard deviation over seeds."
+_NOT_TRAINING = ("other", "data", "compile", "evaluation", "checkpoints", "total")
+
+# The published figures whose settings a group has, by the group's label.
+Matches = Mapping[str, Sequence[Published]]
+
+
+def name_cells(group: Group) -> list[Cell]:
+    return [group.method, group.buffer, group.variant]
+
+
+def published_value(figures: Sequence[Published], metric: str) -> Spread | None:
+    return next((figure.value for figure in figures if figure.metric == metric), None)
+
+
+def overview(sections: Sequence[Section]) -> Table:
+    """Methods down and benchmarks across, as papers print them."""
+    placed = [(group, section) for section in sections for group in section.groups]
+    placed.sort(key=lambda pair: pair[0].buffer or 0)
+    rows: list[list[Cell]] = []
+    for alike in bucket(placed, lambda pair: pair[0].label):
+        spreads = {section.title: group.spread("final_accuracy") for group, section in alike}
+        rows.append([*name_cells(alike[0][0]), *(spreads.get(s.title) for s in sections)])
+    header = [*NAME_HEADER, *(section.title for section in sections)]
+    note = f"{_SPREAD_NOTE} Each benchmark's own table has the seeds and the shared settings."
+    return Table("Final accuracy by benchmark", header, rows, note)
+
+
+def accuracy(section: Section, matches: Matches) -> Table:
+    rows: list[list[Cell]] = []
+    for place, group in enumerate(section.groups, 1):
+        final, *others = map(group.spread, METRICS)
+        published = published_value(matches.get(group.label, ()), "final_accuracy")
+        rank = place if section.is_validation else None
+        rows.append([rank, *name_cells(group), len(group.runs), final, published, *others])
+    first, *rest = METRICS.values()
+    header = ["Rank", *NAME_HEADER, "Seeds", first, "Published", *rest]
+    return Table("Accuracy", header, rows, _SPREAD_NOTE)
+
+
+def short_summary(section: Section) -> str:
+    """The final accuracies as plain text, for the terminal."""
+    full = accuracy(section, {})
+    width = full.header.index("Published")
+    short = Table("", full.header[:width], [row[:width] for row in full.rows])
+    rows = short.without_empty_columns().texts()
+    heading = Table("", [f"{section.title}: {section.detail}"], []).texts()[0][0]
+    return f"{heading}\n{table(rows, text_columns=len(rows[0]) - 2)}"
+
+
+def beside_published(section: Section, matches: Matches) -> Table:
+    rows: list[list[Cell]] = []
+    notes: dict[str, None] = {}
+    for metric, name in METRICS.items():
+        for group in section.groups:
+            ours = group.spread(metric)
+            for figure in matches.get(group.label, ()):
+                if ours and figure.metric == metric:
+                    gap = ours.mean - figure.value.mean
+                    numbers = [len(group.runs), ours, figure.value, Number(gap, f"{gap:+.2f}")]
+                    rows.append([*name_cells(group), name, *numbers, figure.source])
+                    notes |= {f"{figure.source}: {figure.note}": None} if figure.note else {}
+    header = [*NAME_HEADER, "Figure", "Seeds", "cljax", "Published", "Difference", "Source"]
+    note = " ".join(["Only runs with the paper's settings appear here.", *notes])
+    return Table("Beside the papers", header, rows, note)
+
+
+def cost(section: Section) -> Table:
+    rows: list[list[Cell]] = []
+    for group in section.groups:
+        results = [run.results for run in group.runs]
+        seconds = [result["seconds"] for result in results]
+        training = [
+            sum(s for k, s in phases.items() if k not in _NOT_TRAINING) for phases in seconds
+        ]
+        times = [Spread.of([phases.get("total") for phases in seconds]), Spread.of(training)]
+        sizes = [_count(group, key) for key in ("parameters", "memory_bytes")]
+        devices = sorted({_devices(result.get("environment", {})) for result in results})
+        rows.append([*name_cells(group), *times, *sizes, "; ".join(devices)])
+    return Table(
+        "Time and size",
+        [*NAME_HEADER, "Seconds in all", "Seconds training", "Parameters", "Memory, bytes", "On"],
+        rows,
+        "Wall-clock time, which includes whatever else the machine was doing. Memory is what a "
+        "method keeps beside the network and its optimisers.",
+    )
+
+
+def _count(group: Group, key: str) -> Number | None:
+    counts = [
+        run.results["model"][key] for run in group.runs if key in run.results.get("model", {})
+    ]
+    count = round(statistics.fmean(counts)) if counts else None
+    return None if count is None else Number(count, f"{count:,}")
+
+
+def _devices(environment: Mapping[str, object]) -> str:
+    kind, mesh = environment.get("device_kind", ""), environment.get("mesh")
+    if kind == "cpu":
+        return f"CPU, {environment.get('cpu_count')} cores"
+    return f"{sum(mesh.values())} × {kind}" if isinstance(mesh, dict) else str(kind)
+
+
+def all_runs(sections: Sequence[Section]) -> Table:
+    rows: list[list[Cell]] = [
+        [section.title, *name_cells(group), run.seed, *map(run.results.get, METRICS), run.name]
+        for section in sections
+        for group in section.groups
+        for run in group.runs
+    ]
+    return Table("Each run", ["Benchmark", *NAME_HEADER, "Seed", *METRICS.values(), "Folder"], rows)

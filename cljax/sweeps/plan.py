@@ -1,0 +1,166 @@
+"""Turns a sweep into resolved configs and their folders, before anything is trained."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cljax.config import load_config, resolve
+from cljax.config.catalog import METHODS, method_fields
+from cljax.config.checks import known_fields, runs_users_code
+from cljax.config.schema import flatten, nest
+from cljax.errors import UserError, unknown
+from cljax.reporting.runs import run_folders
+from cljax.reporting.settings import changes, digest, idle_fields, key_of, method_names, settings_of
+from cljax.storage import absolute
+from cljax.sweeps.definition import Block, Sweep
+from cljax.training.run_folder import RunFolder
+
+VALIDATION_FRACTION = 0.1
+_MOST_POINTS = 100_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    name: str
+    config: ConfigDict
+    folder: RunFolder
+    source: "Job | None" = None  # the run whose backbone it starts from
+
+    @property
+    def is_finished(self) -> bool:
+        return self.folder.results.exists()
+
+
+def plan(sweep: Sweep, workdir: os.PathLike[str] | str) -> list[Job]:
+    """Returns each distinct run once, in an order that depends on the definition alone."""
+    folders = _Folders(workdir)
+    jobs: dict[str, Job] = {}
+    named: dict[str, list[Job]] = {}
+    taken_anywhere: set[str] = set()
+    for block in sweep.blocks:
+        taken: set[str] = set()
+        own = []
+        for flat in _points(sweep, block, taken):
+            for seed in block.seeds or sweep.seeds or [flat["seed"]]:
+                source = _source(named, block.init_from, seed) if block.init_from else None
+                start = {"model.init_from": os.fspath(source.folder.path)} if source else {}
+                config = resolve(nest(flat | start | {"seed": seed}))
+                own.append(jobs.setdefault(_key(config), folders.job(config, source)))
+        _require_taken([*block.fixed, *block.grid], taken)
+        taken_anywhere |= taken
+        named.setdefault(block.name, []).extend(own)
+    _require_taken([*sweep.fixed, *sweep.grid], taken_anywhere)
+    return list(jobs.values())
+
+
+def folder_name(config: ConfigDict) -> str:
+    """Such as `er+tarc-rot_mnist-buffer200-gamma=0.5-3fa9c1-seed0`. Seeds share the digest."""
+    settings = settings_of(config)
+    parts = ["+".join(name.rpartition(":")[2] for name in method_names(settings)), config.benchmark]
+    if "method.buffer_size" in settings:
+        parts.append(f"buffer{settings['method.buffer_size']}")
+    for path, value in changes(settings).items():
+        is_path = isinstance(value, str) and "/" in value
+        parts.append(path.rpartition(".")[2] + ("" if is_path else f"={value}"))
+    readable = re.sub(r"[^\w+=.-]+", "_", "-".join(parts), flags=re.ASCII)[:90].strip("-._")
+    return f"{readable}-{digest(settings)}-seed{config.seed}"
+
+
+def matching(jobs: Sequence[Job], text: str) -> list[Job]:
+    """Returns the runs with `text` in their name, and those that they start from."""
+    wanted = {job for job in jobs if text in job.name}
+    if not wanted:
+        raise UserError(f"No run has {text!r} in its name. --dry-run lists the names.")
+    for job in reversed(jobs):
+        if job in wanted and job.source:
+            wanted.add(job.source)
+    return [job for job in jobs if job in wanted]
+
+
+def _points(sweep: Sweep, block: Block, taken: set[str]) -> Iterator[dict[str, Any]]:
+    """Yields flat configs, and notes in `taken` the fields that any of them had a use for."""
+    axes: dict[str, tuple[Any, ...]] = {}
+    for level in (block, sweep):
+        axes |= {path: (value,) for path, value in level.fixed.items()} | dict(level.grid)
+    if "seed" in axes:
+        raise UserError("A sweep sets the seed itself. Use --seeds, or seeds in its definition.")
+    if (count := math.prod(map(len, axes.values()))) > _MOST_POINTS:
+        raise UserError(f"The grid has {count:,} points. Sweep over fewer fields at a time.")
+    for spec, values in itertools.product(block.configs, itertools.product(*axes.values())):
+        fields = _usable(spec, dict(zip(axes, values, strict=True)))
+        taken.update(fields)
+        flat = flatten(load_config(spec, fields))  # type: ignore[arg-type]
+        if sweep.tune and not flat.get("data.validation_fraction"):
+            flat["data.validation_fraction"] = VALIDATION_FRACTION
+        yield {"seed": 0} | flat
+
+
+def _usable(spec: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out other methods' fields, so that one grid of buffer sizes can serve ER and SGD."""
+    flat = flatten(load_config(spec))  # type: ignore[arg-type]
+    flat |= {
+        key: fields[key] for key in ("method.name", "method.base") if key in flat.keys() & fields
+    }
+    if runs_users_code(flat):
+        has_base = "method.base" in flat
+        return {path: v for path, v in fields.items() if has_base or path != "method.base"}
+    of_any_method = {path for name in METHODS for path in method_fields(name)}
+    unused = of_any_method - (known_fields(flat).keys() - idle_fields(flat))
+    return {path: value for path, value in fields.items() if path not in unused}
+
+
+def _require_taken(paths: Sequence[str], taken: set[str]) -> None:
+    for path in paths:
+        if path not in taken:
+            raise UserError(f"None of the methods that it is set for has {path}. Drop it.")
+
+
+def _source(named: Mapping[str, Sequence[Job]], name: str, seed: int) -> Job:
+    if name not in named:
+        if not any(named):
+            raise UserError(f"init_from is {name!r}, but no earlier [[runs]] has a name. Add it.")
+        raise unknown("init_from", name, filter(None, named))
+    jobs = list(dict.fromkeys(named[name]))
+    if len(jobs) > 1:
+        jobs = [job for job in jobs if job.config.seed == seed]
+    if len(jobs) != 1:
+        raise UserError(
+            f"init_from is {name!r}, which has {len(jobs)} runs with seed {seed}. "
+            "Give it one run, or one for each seed."
+        )
+    return jobs[0]
+
+
+def _key(config: ConfigDict) -> str:
+    return key_of([settings_of(config), config.seed])
+
+
+class _Folders:
+    """Knows the runs already in the sweep's folder by their configs, whatever their names."""
+
+    def __init__(self, workdir: os.PathLike[str] | str) -> None:
+        self._root = absolute(workdir)
+        if self._root.exists() and not self._root.is_dir():
+            raise UserError(f"{self._root} is a file. Give a folder as the workdir.")
+        self._existing: dict[str, tuple[RunFolder, ConfigDict]] = {}
+        folders = [RunFolder(path) for path in run_folders(self._root)]
+        for folder in sorted(folders, key=lambda folder: not folder.results.exists()):
+            with contextlib.suppress(UserError):  # then it is no run of this sweep
+                stored = folder.stored_config()
+                self._existing.setdefault(_key(stored), (folder, stored))
+
+    def job(self, config: ConfigDict, source: Job | None) -> Job:
+        name = folder_name(config)
+        if _key(config) not in self._existing:
+            return Job(name, config, RunFolder(self._root / name), source)
+        # The stored config may differ in idle fields, and its folder accepts no other.
+        folder, stored = self._existing[_key(config)]
+        config = resolve(stored.to_dict() | {"run": config.run.to_dict()})
+        return Job(name, config, folder, source)

@@ -1,0 +1,87 @@
+"""Trains the runs of a plan that are not finished, and goes on past one that fails."""
+
+import contextlib
+import dataclasses
+import gc
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+
+from cljax.api import train
+from cljax.errors import CljaxError, Interrupted, UserError, first_line
+from cljax.reporting.groups import bucket
+from cljax.reporting.runs import FAILURE_FILE
+from cljax.reporting.settings import settings_of
+from cljax.storage import write_bytes
+from cljax.sweeps.plan import Job
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    job: Job
+    reason: str
+    is_users_mistake: bool = False
+
+
+# Trains runs that differ only in their seed, and yields those that failed.
+GroupTrainer = Callable[[Sequence[Job]], Iterator[Failure]]
+
+
+def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
+    """Deals the runs out in turn, finished or not, so that shards agree whenever they start."""
+    return list(jobs[index::count])
+
+
+def seed_groups(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Returns the unfinished runs, in groups whose members differ only in their seed."""
+    pending = [job for job in jobs if not job.is_finished]
+    return bucket(pending, lambda job: settings_of(job.config))
+
+
+def one_by_one(group: Sequence[Job]) -> Iterator[Failure]:
+    for job in group:
+        logger.info("Training %s", job.name)
+        try:
+            train(job.config, job.folder.path)
+        except Interrupted:
+            raise
+        except Exception as error:  # a user's method may raise anything
+            yield record_failure(job, error)
+        gc.collect()  # a run's arrays hang in reference cycles, and the next needs the memory
+
+
+def run_jobs(jobs: Sequence[Job], train_group: GroupTrainer = one_by_one) -> list[Failure]:
+    groups, failures = seed_groups(jobs), []
+    done = len(jobs) - sum(map(len, groups))
+    for group in groups:
+        logger.info("%d of %d runs are finished.", done, len(jobs))
+        ready = []
+        for job in group:
+            if job.source and not job.source.is_finished:
+                reason = f"It starts from {job.source.name}, which is not finished."
+                failures.append(Failure(job, reason))
+            else:
+                (job.folder.path / FAILURE_FILE).unlink(missing_ok=True)
+                ready.append(job)
+        if ready:
+            failures += train_group(ready)
+        done += sum(job.is_finished for job in ready)
+    return failures
+
+
+def record_failure(job: Job, error: Exception) -> Failure:
+    """Leaves the reason in the run's folder, where the report finds it."""
+    if isinstance(error, CljaxError):
+        reason = details = " ".join(str(error).split())
+    else:
+        reason = f"{type(error).__name__}: {first_line(error)}."
+        details = "\n".join([reason, "".join(traceback.format_exception(error))])
+    # A refused run has no folder, or one that another process is working in.
+    if not isinstance(error, UserError):
+        logger.warning("%s failed: %s", job.name, details)
+        with contextlib.suppress(CljaxError):  # the disk may be the cause
+            if job.folder.config.exists():
+                write_bytes(job.folder.path / FAILURE_FILE, details.encode(errors="replace"))
+    return Failure(job, reason, isinstance(error, UserError))
