@@ -10,4 +10,5 @@ def computed_once(values: jax.Array) -> jax.Array:
     On a CPU, XLA would repeat a whole random draw for each pixel that it applies to. It drops
     `optimization_barrier` before it decides that, but it never repeats a reduction.
     """
-    return jnp.stack([values, values]).max(axis=0)
+    padded = jnp.where(jnp.arange(2) == 0, values[..., None], jnp.zeros((), values.dtype))
+    return padded.sum(axis=-1, dtype=values.dtype)

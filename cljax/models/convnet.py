@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cljax.models.layers import conv, dropout, max_pool
+from cljax.models.layers import conv, dropout, relu_pool
 from cljax.models.smoothing import gaussian_blur
 
 # The last block pools down to about this side, which bounds the first dense layer's projector.
@@ -34,12 +34,12 @@ class ConvBlock(nn.Module):
             dtype=maps.dtype,
             name="conv",
         )(maps)
-        if train and self.dropout_rate:
-            maps = dropout(maps, self.dropout_rate, self.make_rng("dropout"))
+        key = self.make_rng("dropout") if train and self.dropout_rate else None
         window = max(min(maps.shape[1:3]) // _FINAL_SIDE, 2) if self.is_last else 2
-        if sigma is not None:
-            return max_pool(gaussian_blur(nn.relu(maps), sigma), window)
-        return nn.relu(max_pool(maps, window))  # the same as ReLU first, on a quarter of the values
+        if sigma is None:
+            return relu_pool(maps, window, self.dropout_rate, key)
+        maps = maps if key is None else dropout(maps, self.dropout_rate, key)
+        return relu_pool(gaussian_blur(nn.relu(maps), sigma), window)
 
 
 class ConvNet(nn.Module):
