@@ -31,6 +31,8 @@ _TINY = {
     "method.pretext_epochs": 1,
     "method.smoothing_epochs": 1,
     "method.filters": 8,
+    "method.candidates": 30,
+    "method.classifier_epochs": 1,
     "run.log_steps": 4,
 }
 
@@ -41,6 +43,8 @@ def tiny_config(method, source, overrides=None):
     config = cljax.load_config(name, {"method.base": base} if base else {})
     fields = flatten(config)
     tiny = {path: value for path, value in _TINY.items() if path in fields}
+    if base == "rrr":
+        tiny["model.name"] = "convnet"
     return resolve(with_overrides(config, tiny | {"data.source": str(source)} | (overrides or {})))
 
 

@@ -78,7 +78,9 @@ def main() -> int:
             config=arguments.config,
             folder=Path(folder),
         )
-        machines = [f"{each['summary']}: {each['rate'] / 1e9:,.0f} GFLOP/s." for each in bench.machines]
+        machines = [
+            f"{each['summary']}: {each['rate'] / 1e9:,.0f} GFLOP/s." for each in bench.machines
+        ]
         for name in arguments.cases:
             print(f"Measuring {name}", file=sys.stderr, flush=True)
             try:

@@ -56,6 +56,11 @@ def _check_together(flat: Mapping[str, Any]) -> None:
     base = flat.get("method.base")
     if base in METHODS and METHODS[base].bases:
         raise UserError(f"{base} cannot be a base itself. Set method.base to one that it wraps.")
+    is_fixed = base in METHODS and "buffer_update" not in METHODS[base].fields
+    if is_fixed and flat.get("method.buffer_update") == "task_end":
+        raise UserError(f"method.buffer_update=task_end needs the base er or rrr, not {base}.")
+    if flat["model.pretrained"] and flat["model.init_from"]:
+        raise UserError("Set model.pretrained or model.init_from, not both.")
     if flat["model.name"] == "convnet" and not flat["model.channels"]:
         raise UserError("A convnet needs at least one block. Set model.channels.")
     kind, num_tasks = flat["scenario.kind"], flat["scenario.num_tasks"]

@@ -82,6 +82,7 @@ FIELDS: dict[str, Field] = {
     "scenario.shuffle_classes": switch(False),
     "model.name": choice("mlp", "convnet", "resnet18"),
     "model.pretrained": text(),
+    "model.init_from": text(),
     "model.hidden": sizes(100, 100),
     "model.channels": sizes(64, 128, 256),
     "model.kernel_size": choice(2, 1, 3),

@@ -13,6 +13,13 @@ _RESNET = {
     "train.augment": True,
     "train.epochs": 50.0,
 }
+_SMALL_CONVNET = {
+    "model.name": "convnet",
+    "model.channels": (16, 32, 64),
+    "run.eval_batch_size": 200,
+}
+_DOMAIN_IL = ("sample", "rot_mnist", "perm_mnist")
+_WITH_ADAM = ("co2l", "pass", "simclr")
 _SETTINGS: dict[str, dict[str, Any]] = {
     "sample": _DOMAIN | {"train.epochs": 5.0, "method.gamma": 0.2},
     "rot_mnist": _DOMAIN,
@@ -31,8 +38,17 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 def settings(method: str, benchmark: str) -> dict[str, Any]:
     fields = dict(_SETTINGS.get(benchmark, _RESNET))
-    if method == "tarc" and benchmark != "mnist360":
-        fields.setdefault("train.epochs", 2.0)  # one epoch for each stage
+    is_mnist = fields["model.name"] == "mlp"
+    if method in ("tarc", "tarc_plus") and benchmark != "mnist360":
+        fields.setdefault("train.epochs", 2.0)  # one epoch for each of TARC's stages
+    if benchmark not in _DOMAIN_IL:
+        fields["method.logit_weight"] = 0.3
+    if is_mnist:
+        fields["method.least_area"] = 0.7  # a smaller crop may show another digit
+    if benchmark == "sample" and method in ("icarl", "pass", "fetril"):
+        fields["scenario.kind"] = "split"
+    if method == "rrr":
+        fields |= {"method.buffer_update": "task_end"} | (_SMALL_CONVNET if is_mnist else {})
     return fields
 
 
@@ -42,8 +58,10 @@ def learning_rate(config: Mapping[str, Any]) -> float:
     buffer_size = config.get("method.buffer_size")
     without_memory = method in ("sgd", "joint")
     match config["benchmark"]:
-        case "sample" | "rot_mnist" | "perm_mnist":
-            return 0.1 if method in ("oewc", "si") else 0.2
+        case _ if method in _WITH_ADAM:
+            return 1e-3
+        case benchmark if benchmark in _DOMAIN_IL:
+            return 0.2 if without_memory or method in ("er", "der") or ":" in method else 0.1
         case "mnist360":
             return 0.1 if without_memory else 0.2
         case "split_mnist" if method == "er":
@@ -53,6 +71,8 @@ def learning_rate(config: Mapping[str, Any]) -> float:
         case "images":
             return 0.02
         case "stl10" | "tiny_imagenet" if without_memory or buffer_size == 500:
+            return 0.03
+        case _ if method in ("der", "derpp"):
             return 0.03
         case _:
             return 0.1

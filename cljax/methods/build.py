@@ -23,7 +23,8 @@ def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:
         learning_rate=config.train.learning_rate,
         augment=config.train.augment,
         has_boundaries=spec.has_boundaries,
-        is_pretrained=bool(spec.pretrained_architecture),
+        is_class_incremental=config.scenario.kind == "split",
+        is_pretrained=bool(spec.pretrained_architecture or config.model.init_from),
     )
 
 

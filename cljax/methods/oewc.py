@@ -1,5 +1,7 @@
 """Online elastic weight consolidation (Schwarz et al., 2018)."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -20,13 +22,24 @@ def oewc(setup: Setup, ewc_lambda: float = 0.7, ewc_decay: float = 1.0) -> Super
     """
     setup.require_boundaries("oEWC")
 
+    def merge(state: State, newest: PyTree) -> tuple[PyTree, PyTree]:
+        return state.params, optax.tree.add_scale(newest, ewc_decay, state.memory["fisher"])
+
+    return supervised(setup, fisher_rule(setup, ewc_lambda, merge))
+
+
+def fisher_rule(
+    setup: Setup, strength: float, merge: Callable[[State, PyTree], tuple[PyTree, PyTree]]
+) -> Rule:
+    """The penalty strength·Σ F·(θ − θ*)², with `merge(state, the task's Fisher) -> (θ*, F)`."""
+
     def init_memory(params: PyTree) -> dict[str, PyTree]:
         zeros = optax.tree.zeros_like(params)
         return {"anchor": params, "fisher": zeros, "fisher_sum": zeros, "examples": jnp.int32(0)}
 
     def penalty(state: State, params: PyTree) -> jax.Array:
         memory = state.memory
-        return ewc_lambda * quadratic_penalty(params, memory["anchor"], memory["fisher"])
+        return strength * quadratic_penalty(params, memory["anchor"], memory["fisher"])
 
     def accumulate(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
         def logits_of(params: PyTree, images: jax.Array) -> jax.Array:
@@ -40,18 +53,13 @@ def oewc(setup: Setup, ewc_lambda: float = 0.7, ewc_decay: float = 1.0) -> Super
         ), {}
 
     def consolidate(state: State) -> State:
-        memory = state.memory
-        fisher = jax.tree.map(
-            lambda old, total: ewc_decay * old + total / memory["examples"],
-            memory["fisher"],
-            memory["fisher_sum"],
-        )
-        return state.with_memory(**init_memory(state.params) | {"fisher": fisher})
+        newest = optax.tree.scale(1 / state.memory["examples"], state.memory["fisher_sum"])
+        anchor, fisher = merge(state, newest)
+        return state.with_memory(**init_memory(anchor) | {"fisher": fisher})
 
-    rule = Rule(
+    return Rule(
         init_memory=init_memory,
         penalty=penalty,
         closing_stages=(Stage("fisher", 1, accumulate),),
         end_task=consolidate,
     )
-    return supervised(setup, rule)

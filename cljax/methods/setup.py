@@ -23,6 +23,7 @@ class Setup(Replaceable):
       learning_rate: of the supervised stage.
       augment: whether supervised training crops and flips its images.
       has_boundaries: false for a stream, which is seen once and in its own order.
+      is_class_incremental: whether tasks bring new classes, rather than new looks of the same.
       is_pretrained: whether the backbone starts from trained weights.
       backbone_weights: those `params` and `batch_stats`, while the first state is being made.
     """
@@ -34,6 +35,7 @@ class Setup(Replaceable):
     learning_rate: float = 0.1
     augment: bool = False
     has_boundaries: bool = True
+    is_class_incremental: bool = True
     is_pretrained: bool = False
     backbone_weights: PyTree = None
 
@@ -45,15 +47,17 @@ class Setup(Replaceable):
     def new_state(self, key: jax.Array) -> State:
         """Returns `empty_state` with the network as it is before the first task."""
         params, batch_stats = init_network(self.network, key, self.image_shape)
-        if self.backbone_weights is not None:
-            expected = {"params": params["backbone"], "batch_stats": batch_stats["backbone"]}
-            if jax.tree.map(jnp.shape, self.backbone_weights) != jax.tree.map(jnp.shape, expected):
+        if (weights := self.backbone_weights) is not None:
+            own = {"params": params.get("backbone"), "batch_stats": batch_stats.get("backbone")}
+            if jax.tree.map(jnp.shape, weights) != jax.tree.map(jnp.shape, own):
                 raise UserError(
-                    "The weights of model.pretrained do not fit the architecture in its "
-                    "config.json. Take both files from the same model."
+                    "The starting weights do not fit the backbone. Give model.init_from a run with "
+                    "the same model fields and channels, or model.pretrained a config.json and "
+                    "weights of one model."
                 )
-            params = params | {"backbone": self.backbone_weights["params"]}
-            batch_stats = batch_stats | {"backbone": self.backbone_weights["batch_stats"]}
+            params = params | {"backbone": weights["params"]}
+            if weights["batch_stats"]:
+                batch_stats = batch_stats | {"backbone": weights["batch_stats"]}
         return self.empty_state().replace(params=params, batch_stats=batch_stats)
 
     def training_inputs(self, images: jax.Array, key: jax.Array) -> jax.Array:
@@ -70,4 +74,20 @@ class Setup(Replaceable):
             raise UserError(
                 f"{method} needs task boundaries, and this scenario is one stream without any. "
                 "Use er, or another benchmark."
+            )
+
+    def require_new_classes(self, method: str) -> None:
+        self.require_boundaries(method)
+        if not self.is_class_incremental:
+            raise UserError(
+                f"{method} keeps one mean for each class, learned in one task, but here every task "
+                "has the same classes. Use a Class-IL benchmark, such as split_mnist."
+            )
+
+    def require_square(self, method: str) -> None:
+        height, width, _ = self.image_shape
+        if height != width:
+            raise UserError(
+                f"{method} turns images by 90°, so they must be square, not {width}×{height}. "
+                "Set data.image_size."
             )

@@ -33,6 +33,8 @@ class Forward:
       outputs: by head; `class` has the logits and `features` the backbone's output.
       labels: [N].
       mask: [N].
+      params: those that the pass used, for a loss that makes further passes.
+      batch_stats: likewise.
     """
 
     batch: Batch
@@ -41,6 +43,17 @@ class Forward:
     outputs: Outputs
     labels: jax.Array
     mask: jax.Array
+    params: PyTree
+    batch_stats: PyTree
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.batch.mask)
+
+    @property
+    def current(self) -> jax.Array:
+        """bool [N], the real rows that come from the batch."""
+        return self.mask & (jnp.arange(len(self.mask)) < self.batch_size)
 
 
 def mean_cross_entropy(state: State, forward: Forward) -> jax.Array:
@@ -121,11 +134,18 @@ def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None
             setup.training_inputs(images, augment_key), auxiliary_key
         )
 
+        before = state
+
+        def forward_of(params: PyTree, outputs: Outputs) -> Forward:
+            return Forward(
+                batch, replayed, inputs, outputs, labels, mask, params, before.batch_stats
+            )
+
         def loss_of(params: PyTree) -> tuple[jax.Array, tuple[Outputs, PyTree, Metrics]]:
             outputs, batch_stats = train_forward(
                 setup.network, params, state.batch_stats, inputs, mask, dropout_key, heads
             )
-            forward = Forward(batch, replayed, inputs, outputs, labels, mask)
+            forward = forward_of(params, outputs)
             loss = auxiliary.combine(rule.class_loss(state, forward), forward, targets)
             metrics = {"accuracy": 100 * masked_mean(outputs["class"].argmax(-1) == labels, mask)}
             if rule.penalty is not None:
@@ -139,8 +159,7 @@ def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None
         params = optax.tree.add_scale(state.params, -setup.learning_rate, gradients)
         state = state.replace(params=params, batch_stats=batch_stats)
         if rule.after_step is not None:
-            forward = Forward(batch, replayed, inputs, outputs, labels, mask)
-            state = rule.after_step(state, forward, gradients, after_key)
+            state = rule.after_step(state, forward_of(before.params, outputs), gradients, after_key)
         return state, metrics
 
     return step

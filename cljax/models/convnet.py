@@ -27,7 +27,6 @@ class ConvBlock(nn.Module):
         maps = conv(
             self.width,
             self.kernel_size,
-            train=train,
             padding="VALID",
             use_bias=self.use_bias,
             kernel_init=xavier_normal,

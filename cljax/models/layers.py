@@ -42,14 +42,30 @@ def conv_as_matmul(
     return product.reshape(*windows.shape[:3], -1)
 
 
-def conv(features: int, size: int, *, train: bool, **options: Any) -> nn.Conv:
+def conv_with_matmul_gradient(
+    images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
+) -> jax.Array:
+    """XLA's own convolution, which needs less memory, with the gradient of `conv_as_matmul`."""
+
+    @jax.custom_jvp
+    def convolve(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(images, kernel, strides, padding, **options)
+
+    @convolve.defjvp
+    def _(inputs: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]) -> Any:
+        as_matmul = functools.partial(conv_as_matmul, strides=strides, padding=padding)
+        return jax.jvp(as_matmul, inputs, tangents)
+
+    return convolve(images, kernel)
+
+
+def conv(features: int, size: int, **options: Any) -> nn.Conv:
     """Returns an `nn.Conv` whose gradient is fast inside a compiled loop.
 
     There XLA's CPU backend runs a convolution's gradient about a hundred times slower than
     outside, while matrix products keep their speed.
     """
-    as_matmul = train and jax.default_backend() == "cpu"
-    operation = conv_as_matmul if as_matmul else None
+    operation = conv_with_matmul_gradient if jax.default_backend() == "cpu" else None
     return nn.Conv(features, (size, size), conv_general_dilated=operation, **options)
 
 
@@ -89,12 +105,12 @@ def relu_pool(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _positive_max(windows: jax.Array, values: jax.Array, slope: float) -> jax.Array:
     """Pools `values`, of which each is `slope` times its entry in `windows`, or zero."""
-    return _pool_forward(windows, values, slope)[0]
+    return nn.relu(values.max(axis=(2, 4)))
 
 
 def _pool_forward(windows: jax.Array, values: jax.Array, slope: float) -> tuple[jax.Array, Any]:
-    maxima = values.max(axis=(2, 4))
-    return nn.relu(maxima), (values, maxima)
+    maxima = _positive_max(windows, values, slope)
+    return maxima, (values, maxima)
 
 
 def _pool_backward(slope: float, saved: Any, gradient: jax.Array) -> tuple[jax.Array, None]:

@@ -90,3 +90,16 @@ def eval_forward(
     variables = {"params": params, "batch_stats": batch_stats}
     outputs: Any = network.apply(variables, images, heads, None, False, **backbone_options)
     return outputs
+
+
+def apply_heads(
+    network: Network, params: PyTree, features: jax.Array, heads: Sequence[str]
+) -> Outputs:
+    """Applies heads without BatchNorm to features [B, D] that come from no image."""
+
+    def apply(bound: Network) -> Outputs:
+        inputs = features.astype(bound.dtype)
+        return {name: bound.heads[name](inputs, None, False).astype(jnp.float32) for name in heads}
+
+    outputs: Any = network.apply({"params": params}, method=apply)
+    return outputs

@@ -7,13 +7,10 @@ from cljax.models.layers import batch_norm, conv, fan_in_uniform
 from cljax.models.smoothing import gaussian_blur
 
 
-def _conv(
-    inputs: jax.Array, width: int, size: int, stride: int, train: bool, name: str
-) -> jax.Array:
+def _conv(inputs: jax.Array, width: int, size: int, stride: int, name: str) -> jax.Array:
     return conv(
         width,
         size,
-        train=train,
         strides=stride,
         padding=size // 2,
         use_bias=False,
@@ -38,10 +35,10 @@ class Block(nn.Module):
         branch = inputs
         for number, (width, size, stride) in enumerate(layers, start=1):
             branch = nn.relu(branch) if number > 1 else branch
-            branch = _conv(branch, width, size, stride, train, f"conv{number}")
+            branch = _conv(branch, width, size, stride, f"conv{number}")
             branch = batch_norm(branch, mask, train, f"bn{number}")
         if self.stride != 1 or inputs.shape[-1] != branch.shape[-1]:
-            inputs = _conv(inputs, branch.shape[-1], 1, self.stride, train, "downsample_0")
+            inputs = _conv(inputs, branch.shape[-1], 1, self.stride, "downsample_0")
             inputs = batch_norm(inputs, mask, train, "downsample_1")
         return nn.relu(inputs + branch)
 
@@ -69,7 +66,7 @@ class ResNet(nn.Module):
     ) -> jax.Array:
         """`sigma` blurs the last maps before their pooling, and `maps_only` returns them."""
         size, stride = (7, 2) if self.imagenet_stem else (3, 1)
-        maps = _conv(images, self.width, size, stride, train, "conv1")
+        maps = _conv(images, self.width, size, stride, "conv1")
         maps = nn.relu(batch_norm(maps, mask, train, "bn1"))
         if self.imagenet_stem:
             maps = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 
 def masked_mean(values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -10,6 +11,11 @@ def masked_mean(values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         return values.mean(axis=0)
     kept = jnp.where(mask.reshape(-1, *(1,) * (values.ndim - 1)), values, 0)
     return kept.sum(axis=0) / jnp.maximum(mask.sum(), 1)
+
+
+def among(logits: ArrayLike, classes: jax.Array) -> jax.Array:
+    """Takes the logits outside bool `classes` [..., K] out of a softmax, and keeps them finite."""
+    return jnp.where(classes, logits, -1e9)
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> jax.Array:

@@ -8,20 +8,26 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from cljax.config import resolve
 from cljax.core import PyTree, State
 from cljax.data.dataset import load_dataset
 from cljax.data.images import ImageFormat
 from cljax.data.scenarios import make_tasks
 from cljax.data.tasks import DataSpec, Task, describe, pooled
+from cljax.errors import UserError
 from cljax.evaluation.metrics import accuracy
 from cljax.methods.build import build_method
 from cljax.models.pretrained import read_card, read_weights
+from cljax.storage import read_json
+from cljax.training.checkpoints import Checkpoints, load_state, read_record
 from cljax.training.devices import make_mesh, to_host
 from cljax.training.programs import Pretraining, Programs
+from cljax.training.run_folder import RunFolder
 from cljax.training.stopwatch import Stopwatch
 
 # Blowing thumbnails up to a backbone's full size costs three times as much and adds no detail.
 _SIDE_FOR_SMALL_IMAGES = 128
+_WEIGHTS = ("params", "batch_stats")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +90,12 @@ def make_programs(
     config: ConfigDict, spec: DataSpec, stopwatch: Stopwatch | None = None
 ) -> Programs:
     def read_backbone() -> PyTree:
+        if config.model.init_from:
+            state = final_state(RunFolder(config.model.init_from))
+            weights = {part: getattr(state, part).get("backbone") for part in _WEIGHTS}
+            return to_host(weights)
         weights = read_weights(config.model.pretrained)
-        return {part: weights.get(part) for part in ("params", "batch_stats")}
+        return {part: weights.get(part) for part in _WEIGHTS}
 
     pretraining = Pretraining(read_backbone, functools.partial(build_method, config, spec))
     return Programs(
@@ -93,8 +103,20 @@ def make_programs(
         make_mesh(config.run.devices),
         config.seed,
         stopwatch,
-        pretraining if config.model.pretrained else None,
+        pretraining if config.model.pretrained or config.model.init_from else None,
     )
+
+
+def final_state(folder: RunFolder) -> State:
+    checkpoints = Checkpoints(folder.checkpoints)
+    if not folder.results.exists() or not checkpoints.numbers():
+        raise UserError(
+            f"model.init_from is {folder.path}, which holds no finished run with its checkpoints. "
+            "Train that run first."
+        )
+    spec = DataSpec.from_json(read_record(checkpoints.path(checkpoints.numbers()[-1]))["spec"])
+    programs = make_programs(resolve(read_json(folder.config)), spec)
+    return load_state(checkpoints.path(checkpoints.numbers()[-1]), programs.abstract_state())[0]
 
 
 def prepare(config: ConfigDict) -> Experiment:

@@ -102,6 +102,11 @@ class Programs:
     def _shapes(self) -> State:
         return jax.eval_shape(self._init, self._seed)
 
+    def check_pretraining(self) -> None:
+        """Raises what `init` would, if the starting weights are missing or do not fit."""
+        if self._pretraining:
+            jax.eval_shape(self._init, self._seed, self._pretraining.read())
+
     def init(self) -> State:
         weights = to_devices(self._pretraining.read(), self.mesh) if self._pretraining else None
         return self._call("init", self._init, self._seed, weights, donate=False)

@@ -50,6 +50,7 @@ class History:
 def run(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
     """Trains until the run in `folder` is finished. Only a sound config touches the folder."""
     experiment = on_every_host(lambda: prepare(config))
+    on_every_host(lambda: folder.config.exists() or experiment.programs.check_pretraining())
     inputs = [config.to_dict(), experiment.data_record["fingerprint"]]
     if not is_same_on_all_hosts(json.dumps(inputs, sort_keys=True)):
         raise UserError("The hosts differ in their config or their data. Give all the same.")

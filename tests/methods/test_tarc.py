@@ -60,7 +60,7 @@ def test_the_bases_closing_stages_come_last():
 
 
 def test_without_the_contrastive_stage_the_other_gets_the_whole_budget():
-    assert plan(tarc(er(SETUP), contrastive=False)) == [("supervised", 10)]
+    assert plan(tarc(er(SETUP), contrastive="none")) == [("supervised", 10)]
 
 
 def test_what_tarc_cannot_wrap_or_turn_is_refused():
@@ -70,7 +70,7 @@ def test_what_tarc_cannot_wrap_or_turn_is_refused():
     oblong = er(SETUP.replace(image_shape=(4, 6, 1)))
     with pytest.raises(UserError, match="square"):
         tarc(oblong)
-    assert len(plan(tarc(oblong, rotation=False))) == 2
+    assert len(plan(tarc(oblong, auxiliary="none"))) == 2
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +107,7 @@ def test_alpha_and_beta_weigh_the_class_and_the_rotation_loss():
     def keep(state, forward, gradients, key):
         return state.with_memory(inputs=forward.inputs, outputs=forward.outputs)
 
-    method = tarc(supervised(SETUP, Rule(after_step=keep)), alpha=0.3, beta=2.0, contrastive=False)
+    method = tarc(supervised(SETUP, Rule(after_step=keep)), alpha=0.3, beta=2.0, contrastive="none")
     (stage,) = method.stages(0)
     state, metrics = jax.jit(lambda: stage.step(method.init(KEY), BATCH, KEY))()
     turns = [
@@ -135,5 +135,5 @@ def test_with_both_stages_off_tarc_is_its_base():
 
     base = er(SETUP, 12, 4)
     plain = after_one_step(base)
-    wrapped = after_one_step(tarc(base, contrastive=False, rotation=False))
+    wrapped = after_one_step(tarc(base, contrastive="none", auxiliary="none"))
     chex.assert_trees_all_close({path: wrapped[path] for path in plain}, plain, atol=1e-7)

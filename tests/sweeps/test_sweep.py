@@ -62,7 +62,8 @@ def sweep(line):
 
 def test_a_real_sweep_goes_past_a_diverging_run_and_is_reported(digits, capsys):
     line = (
-        f"--config sgd --workdir s --grid train.learning_rate=1e30,0.05 --config.data.source={digits}"
+        "--config sgd --workdir s --grid train.learning_rate=1e30,0.05"
+        f" --config.data.source={digits}"
         " --config.scenario.num_tasks=2 --config.model.hidden=8 --config.train.epochs=2"
     )
     assert sweep(line) == 1

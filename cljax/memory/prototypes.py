@@ -1,0 +1,41 @@
+"""Each class's mean feature, and the spread around it."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Prototypes:
+    """Sums by class: `counts` [K], `sums` [K, D] of the features, `squares` [K] of their ‖f‖²."""
+
+    counts: jax.Array
+    sums: jax.Array
+    squares: jax.Array
+
+    @classmethod
+    def empty(cls, classes: int, size: int) -> Self:
+        return cls(jnp.zeros(classes), jnp.zeros((classes, size)), jnp.zeros(classes))
+
+    def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array) -> Self:
+        """Adds `features` [B, D] where `mask` [B] holds."""
+        members = ((labels == jnp.arange(len(self.counts))[:, None]) & mask).astype(jnp.float32)
+        return type(self)(
+            self.counts + members.sum(axis=1),
+            self.sums + jnp.matmul(members, features, precision="highest"),
+            self.squares + (members * jnp.square(features).sum(axis=1)).sum(axis=1),
+        )
+
+    @property
+    def means(self) -> jax.Array:
+        """[K, D]; zero for a class with no example."""
+        return self.sums / self.counts.clip(1)[:, None]
+
+    @property
+    def variances(self) -> jax.Array:
+        """[K], trace(Σ_k) / D."""
+        total = self.squares / self.counts.clip(1) - jnp.square(self.means).sum(axis=1)
+        return total.clip(0) / self.sums.shape[1]

@@ -1,0 +1,41 @@
+"""Averaged gradient episodic memory (Chaudhry et al., 2019)."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.core import PyTree, State
+from cljax.methods.replay import replay_rule
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import Supervised, supervised
+from cljax.models.network import train_forward
+from cljax.objectives import cross_entropy
+from cljax.sharding import shard_rows
+
+
+def agem(setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32) -> Supervised:
+    """Where the gradient g opposes a replay batch's gradient r, g ← g − (g·r / r·r)·r.
+
+    The buffer takes in each task at its end or, on a stream, each batch after its step.
+    """
+
+    def project(state: State, gradients: PyTree, key: jax.Array) -> PyTree:
+        sample_key, augment_key, dropout_key = jax.random.split(key, 3)
+        rows, mask = shard_rows(state.memory["buffer"].sample(replay_batch_size, sample_key))
+        inputs = setup.training_inputs(rows["images"], augment_key)
+
+        def loss_of(params: PyTree) -> jax.Array:
+            # BatchNorm's statistics of no row at all would be NaN.
+            outputs, _ = train_forward(
+                setup.network, params, state.batch_stats, inputs, mask.at[0].set(True), dropout_key
+            )
+            return cross_entropy(outputs["class"], rows["labels"], mask)
+
+        reference = jax.grad(loss_of)(state.params)
+        conflict = jnp.minimum(optax.tree.vdot(gradients, reference), 0)
+        length = jnp.maximum(optax.tree.vdot(reference, reference), 1e-30)
+        return optax.tree.add_scale(gradients, -conflict / length, reference)
+
+    update = "task_end" if setup.has_boundaries else "step"
+    rule = replay_rule(setup, buffer_size, replay_batch_size, update)
+    return supervised(setup, rule.replace(replay=None, adjust_gradients=project))

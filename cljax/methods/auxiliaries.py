@@ -1,0 +1,74 @@
+"""The auxiliary losses that the TARC paper compares for its second stage (its Figure 12)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from cljax.data.augment import TILE_ORDERS, contrastive_view, random_jigsaw, random_turns
+from cljax.errors import UserError, unknown
+from cljax.methods.contrastive import embed_views
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import Auxiliary, Forward
+from cljax.models.heads import LinearHead
+from cljax.models.network import with_heads
+from cljax.objectives import supcon_loss
+from cljax.objectives.classification import multi_objective
+
+
+def with_auxiliary(
+    setup: Setup, name: str, alpha: float, beta: float, temperature: float
+) -> tuple[Setup, Auxiliary]:
+    """Returns the setup with the head that `name` needs, and α·(class loss) + β·(that loss)."""
+    height, width, _ = setup.image_shape
+    match name:
+        case "none":
+            return setup, Auxiliary(combine=lambda class_loss, forward, targets: alpha * class_loss)
+        case "rotation":
+            setup.require_square("TARC")
+            return _prediction(setup, name, random_turns, 4, alpha, beta)
+        case "jigsaw" if height % 2 or width % 2:
+            raise UserError(
+                f"A jigsaw cuts images into quarters, so their sides must be even, not "
+                f"{width}×{height}. Set data.image_size."
+            )
+        case "jigsaw":
+            return _prediction(setup, name, random_jigsaw, len(TILE_ORDERS), alpha, beta)
+        case "supcon" | "simclr":
+            return setup, _contrast(setup, name == "supcon", alpha, beta, temperature)
+    raise unknown("auxiliary loss", name, ("rotation", "jigsaw", "simclr", "supcon", "none"))
+
+
+def _prediction(
+    setup: Setup,
+    head: str,
+    transform: Callable[[jax.Array, jax.Array], Any],
+    choices: int,
+    alpha: float,
+    beta: float,
+) -> tuple[Setup, Auxiliary]:
+    """The network sees each image transformed, and a linear head tells how."""
+
+    def combine(class_loss: jax.Array, forward: Forward, chosen: jax.Array) -> jax.Array:
+        return multi_objective(class_loss, forward.outputs[head], chosen, alpha, beta, forward.mask)
+
+    network = with_heads(setup.network, **{head: LinearHead(choices)})
+    return setup.replace(network=network), Auxiliary((head,), transform, combine)
+
+
+def _contrast(
+    setup: Setup, use_labels: bool, alpha: float, beta: float, temperature: float
+) -> Auxiliary:
+    """The class loss sees the plain images, and two further passes see their views."""
+
+    def combine(class_loss: jax.Array, forward: Forward, key: jax.Array) -> jax.Array:
+        dropout_key, *view_keys = jax.random.split(key, 3)
+        views = [contrastive_view(forward.inputs, view_key) for view_key in view_keys]
+        a, b, _ = embed_views(
+            setup, forward.params, forward.batch_stats, views, forward.mask, dropout_key
+        )
+        groups = forward.labels if use_labels else None
+        contrast = supcon_loss(a, b, groups, temperature=temperature, mask=forward.mask)
+        return alpha * class_loss + beta * contrast
+
+    return Auxiliary(transform=lambda inputs, key: (inputs, key), combine=combine)

@@ -1,0 +1,77 @@
+"""Contrastive continual learning, Co2L (Cha, Lee and Shin, 2021)."""
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.data.augment import contrastive_view, to_float
+from cljax.memory.teacher import Teacher, renew_teacher
+from cljax.methods.adam import adam_step, with_adam
+from cljax.methods.contrastive import embed_views, with_projection_head
+from cljax.methods.features import LinearClassifier, features_of
+from cljax.methods.replay import replay_rule
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import with_replay
+from cljax.objectives.distillation import asymmetric_supcon_loss, relation_distillation
+
+
+def co2l(
+    setup: Setup,
+    buffer_size: int = 200,
+    replay_batch_size: int = 32,
+    temperature: float = 0.5,
+    student_temperature: float = 0.2,
+    teacher_temperature: float = 0.01,
+    distillation_weight: float = 1.0,
+    least_area: float = 0.2,
+    classifier_epochs: float = 2.0,
+    classifier_learning_rate: float = 0.03,
+) -> Method:
+    """Learns features with asymmetric SupCon + λ·(relation distillation), then a linear classifier.
+
+    Only the task's own images are anchors. The classifier sees the task and the buffer, with all
+    classes weighed alike. Views keep at least `least_area`, and are flipped if the setup augments.
+    """
+    setup.require_boundaries("Co2L")
+    setup = with_projection_head(setup)
+    rule = replay_rule(setup, buffer_size, replay_batch_size, "task_end")
+    classifier = LinearClassifier(setup, classifier_learning_rate)
+
+    def init(key: jax.Array) -> State:
+        state = classifier.reset(with_adam(setup.new_state(key), "contrastive"))
+        teacher = Teacher.empty(setup.network, setup.image_shape, setup.num_classes)
+        return state.with_memory(teacher=teacher, **rule.init_memory(state.params))
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        replay_key, dropout_key, *view_keys = jax.random.split(key, 4)
+        images, labels, mask, _ = with_replay(rule, state, batch, replay_key)
+        views = [
+            contrastive_view(to_float(images), k, least_area, setup.augment) for k in view_keys
+        ]
+        anchors = mask & (jnp.arange(len(mask)) < len(batch.mask))
+        labels, both, anchors = (jnp.tile(column, 2) for column in (labels, mask, anchors))
+        teacher = state.memory["teacher"]
+        past = teacher.outputs(setup.network, jnp.concatenate(views), ("projection",))["projection"]
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            a, b, stats = embed_views(setup, params, state.batch_stats, views, mask, dropout_key)
+            z = jnp.concatenate([a, b])
+            drift = relation_distillation(z, past, both, student_temperature, teacher_temperature)
+            contrast = asymmetric_supcon_loss(z, labels, both, anchors, temperature)
+            return contrast + distillation_weight * teacher.exists * drift, stats
+
+        return adam_step(state, "contrastive", setup.learning_rate, loss_of)
+
+    def balanced(state: State, batch: Batch, key: jax.Array) -> tuple[jax.Array, ...]:
+        images, labels, mask, _ = with_replay(rule, state, batch, key)
+        peers = ((labels[:, None] == labels) & mask).sum(axis=1)
+        return features_of(setup, state, images), labels, mask / peers.clip(1)
+
+    stages = (
+        Stage("contrastive", setup.epochs, step),
+        classifier.stage(classifier_epochs, balanced),
+        *rule.closing_stages,
+    )
+    return Method(
+        init=init, stages=lambda task: stages, predict=classifier.predict, end_task=renew_teacher
+    )

@@ -1,0 +1,59 @@
+"""Two views of each image through a projection head: what TARC, SimCLR and Co2L share."""
+
+from collections.abc import Sequence
+
+import jax
+
+from cljax.core import Batch, Metrics, PyTree, State, Step
+from cljax.data.augment import contrastive_view, to_float
+from cljax.methods.adam import adam_step
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import Rule, with_replay
+from cljax.models.heads import ProjectionHead
+from cljax.models.mlp import MLP
+from cljax.models.network import train_forward, with_heads
+from cljax.objectives import supcon_loss
+
+
+def with_projection_head(setup: Setup) -> Setup:
+    widths = (64, 64, 64) if isinstance(setup.network.backbone, MLP) else (1000, 512, 128)
+    return setup.replace(network=with_heads(setup.network, projection=ProjectionHead(widths)))
+
+
+def embed_views(
+    setup: Setup,
+    params: PyTree,
+    batch_stats: PyTree,
+    views: Sequence[jax.Array],
+    mask: jax.Array,
+    key: jax.Array,
+) -> tuple[jax.Array, jax.Array, PyTree]:
+    """Returns the embeddings [N, D] of both views, and the new batch statistics."""
+    embeddings = []
+    # One pass for each view, so that BatchNorm sees them apart, as in the TARC authors' code.
+    for view, dropout_key in zip(views, jax.random.split(key), strict=True):
+        outputs, batch_stats = train_forward(
+            setup.network, params, batch_stats, view, mask, dropout_key, ("projection",)
+        )
+        embeddings.append(outputs["projection"])
+    return embeddings[0], embeddings[1], batch_stats
+
+
+def contrastive_step(
+    setup: Setup, rule: Rule, rate: float, temperature: float, use_labels: bool = True
+) -> Step:
+    """SupCon, or SimCLR's loss, on the batch and its replay. The rule's memory is only read."""
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        replay_key, dropout_key, *view_keys = jax.random.split(key, 4)
+        images, labels, mask, _ = with_replay(rule, state, batch, replay_key)
+        views = [contrastive_view(to_float(images), view_key) for view_key in view_keys]
+        groups = labels if use_labels else None
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            a, b, stats = embed_views(setup, params, state.batch_stats, views, mask, dropout_key)
+            return supcon_loss(a, b, groups, temperature=temperature, mask=mask), stats
+
+        return adam_step(state, "contrastive", rate, loss_of)
+
+    return step

@@ -1,0 +1,28 @@
+"""Experience replay with an asymmetric cross-entropy (Caccia et al., 2022)."""
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import State
+from cljax.methods.replay import replay_rule
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import Forward, Supervised, supervised
+from cljax.objectives.classification import among, cross_entropy
+
+
+def er_ace(setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32) -> Supervised:
+    """CE(batch, among its own classes) + CE(replay, among all classes seen).
+
+    New images then never push down the logit of an absent class.
+    """
+
+    def class_loss(state: State, forward: Forward) -> jax.Array:
+        logits, labels, current = forward.outputs["class"], forward.labels, forward.current
+        is_label = labels[:, None] == jnp.arange(setup.num_classes)
+        present = (is_label & current[:, None]).any(axis=0)
+        incoming = cross_entropy(among(logits, present), labels, current)
+        replayed = forward.mask & ~current
+        return incoming + cross_entropy(among(logits, state.seen_classes), labels, replayed)
+
+    rule = replay_rule(setup, buffer_size, replay_batch_size)
+    return supervised(setup, rule.replace(class_loss=class_loss))

@@ -1,0 +1,32 @@
+"""Elastic weight consolidation (Kirkpatrick et al., 2017)."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.core import PyTree, State
+from cljax.methods.oewc import fisher_rule
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import Supervised, supervised
+
+
+def ewc(setup: Setup, ewc_lambda: float = 0.7) -> Supervised:
+    """Adds λ·Σ_t Σ F_t·(θ − θ_t)² to the loss: a penalty for each earlier task t.
+
+    Up to a constant, that is one penalty with F = Σ F_t and θ* = Σ F_t·θ_t / F, so neither the
+    memory nor the time grows with the tasks.
+    """
+    setup.require_boundaries("EWC")
+
+    def merge(state: State, newest: PyTree) -> tuple[PyTree, PyTree]:
+        fisher = optax.tree.add(state.memory["fisher"], newest)
+        anchor = jax.tree.map(
+            lambda old, now, new, total: old + (now - old) * new / jnp.maximum(total, 1e-30),
+            state.memory["anchor"],
+            state.params,
+            newest,
+            fisher,
+        )
+        return anchor, fisher
+
+    return supervised(setup, fisher_rule(setup, ewc_lambda, merge))

@@ -1,0 +1,99 @@
+"""Stages that work on a backbone's features and leave the backbone as it is."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.core import Batch, Metrics, PyTree, Stage, State
+from cljax.data.augment import to_float
+from cljax.memory.prototypes import Prototypes
+from cljax.methods.setup import Setup
+from cljax.models.network import eval_forward, init_network
+from cljax.objectives.classification import among
+from cljax.objectives.contrastive import unit_rows
+
+# `(state, batch, key) -> features [N, D], labels [N], weights [N]`.
+WeightedRows = Callable[[State, Batch, jax.Array], tuple[jax.Array, ...]]
+
+_ROWS_AT_ONCE = 64
+
+
+def features_of(setup: Setup, state: State, images: jax.Array) -> jax.Array:
+    """Maps uint8 images [B, H, W, C] to features [B, D], as at test time."""
+    inputs = to_float(images)
+    return eval_forward(setup.network, state.params, state.batch_stats, inputs, ())["features"]
+
+
+def feature_size(setup: Setup) -> int:
+    def features() -> jax.Array:
+        variables = init_network(setup.network, jax.random.key(0), setup.image_shape)
+        images = jnp.zeros((1, *setup.image_shape))
+        return eval_forward(setup.network, *variables, images, ())["features"]
+
+    return jax.eval_shape(features).shape[-1]
+
+
+def in_batches(function: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:
+    """Applies a function of batches to a whole buffer's columns [N, ...], in bounded memory."""
+    size = len(columns[0])
+    rows = jnp.arange(size + -size % min(size, _ROWS_AT_ONCE)).clip(max=size - 1)
+    results = jax.lax.map(
+        lambda part: function(*(column[part] for column in columns)),
+        rows.reshape(-1, min(size, _ROWS_AT_ONCE)),
+    )
+    return results.reshape(-1, *results.shape[2:])[:size]
+
+
+def empty_prototypes(setup: Setup) -> Prototypes:
+    return Prototypes.empty(setup.num_classes, feature_size(setup))
+
+
+def prototype_stage(setup: Setup) -> Stage:
+    """Returns a pass that adds the task's features to `state.memory["prototypes"]`."""
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        features = features_of(setup, state, batch.images)
+        prototypes = state.memory["prototypes"].add(features, batch.labels, batch.mask)
+        return state.with_memory(prototypes=prototypes), {}
+
+    return Stage("prototypes", 1, step)
+
+
+class LinearClassifier:
+    """Softmax regression on features of length 1, trained from zero with Adam in each task."""
+
+    def __init__(self, setup: Setup, learning_rate: float) -> None:
+        self._setup, self._adam = setup, optax.adam(learning_rate)
+        self._size = feature_size(setup)
+
+    def reset(self, state: State, key: jax.Array | None = None) -> State:
+        classes = self._setup.num_classes
+        weights = {"kernel": jnp.zeros((self._size, classes)), "bias": jnp.zeros(classes)}
+        state = state.with_memory(classifier=weights)
+        return state.with_optimizers(classifier=self._adam.init(weights))
+
+    def predict(self, state: State, images: jax.Array) -> jax.Array:
+        return _logits(state.memory["classifier"], features_of(self._setup, state, images))
+
+    def stage(self, epochs: float, examples: WeightedRows) -> Stage:
+        def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+            features, labels, shares = examples(state, batch, key)
+
+            def loss_of(weights: PyTree) -> jax.Array:
+                logits = among(_logits(weights, features), state.seen_classes)
+                losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+                return jnp.where(shares > 0, shares * losses, 0).sum() / shares.sum()
+
+            weights = state.memory["classifier"]
+            loss, gradients = jax.value_and_grad(loss_of)(weights)
+            updates, moments = self._adam.update(gradients, state.optimizers["classifier"])
+            state = state.with_memory(classifier=optax.apply_updates(weights, updates))
+            return state.with_optimizers(classifier=moments), {"loss": loss}
+
+        return Stage("classifier", epochs, step, begin=self.reset)
+
+
+def _logits(weights: PyTree, features: jax.Array) -> jax.Array:
+    return unit_rows(features) @ weights["kernel"] + weights["bias"]

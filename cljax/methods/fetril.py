@@ -1,0 +1,51 @@
+"""Feature translation for exemplar-free class-incremental learning (Petit et al., 2023)."""
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import Batch, Method, State
+from cljax.methods.features import LinearClassifier, empty_prototypes, features_of, prototype_stage
+from cljax.methods.setup import Setup
+from cljax.methods.sgd import sgd
+from cljax.objectives.classification import among
+from cljax.objectives.contrastive import unit_rows
+
+
+def translated(
+    features: jax.Array, labels: jax.Array, means: jax.Array, is_new: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns f_i + μ_k − μ_s(k) as [B, K, D], and [B, K] whether row i is of class s(k).
+
+    s(k) is the new class whose mean is most like μ_k, by their cosine: for a new class, itself.
+    """
+    nearest = among(unit_rows(means) @ unit_rows(means).T, is_new).argmax(axis=1)
+    sources = jnp.where(is_new, jnp.arange(len(means)), nearest)
+    return features[:, None] + (means - means[sources]), labels[:, None] == sources
+
+
+def fetril(
+    setup: Setup, classifier_epochs: float = 2.0, classifier_learning_rate: float = 0.03
+) -> Method:
+    """Trains the backbone on the first task only, and a linear classifier anew after each task.
+
+    An old class is stood in for by a new class's features, moved to the old class's mean.
+    """
+    setup.require_new_classes("FeTrIL")
+    classifier = LinearClassifier(setup, classifier_learning_rate)
+
+    def init(key: jax.Array) -> State:
+        state = classifier.reset(setup.new_state(key))
+        return state.with_memory(prototypes=empty_prototypes(setup))
+
+    def examples(state: State, batch: Batch, key: jax.Array) -> tuple[jax.Array, ...]:
+        features, means = features_of(setup, state, batch.images), state.memory["prototypes"].means
+        moved, stands_in = translated(features, batch.labels, means, state.task_classes)
+        counts = stands_in & batch.mask[:, None] & state.seen_classes
+        labels = jnp.tile(jnp.arange(len(means)), len(features))
+        return moved.reshape(len(labels), -1), labels, 1.0 * counts.ravel()
+
+    later = prototype_stage(setup), classifier.stage(classifier_epochs, examples)
+    first = later if setup.is_pretrained else (*sgd(setup).stages(0), *later)
+    return Method(
+        init=init, stages=lambda task: later if task else first, predict=classifier.predict
+    )

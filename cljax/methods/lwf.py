@@ -1,0 +1,29 @@
+"""Learning without forgetting (Li and Hoiem, 2017)."""
+
+import jax
+
+from cljax.core import PyTree, State
+from cljax.memory.teacher import Teacher, renew_teacher
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import Forward, Rule, Supervised, supervised
+from cljax.objectives.classification import among, cross_entropy
+from cljax.objectives.distillation import logit_distillation
+
+
+def lwf(
+    setup: Setup, distillation_weight: float = 1.0, distillation_temperature: float = 2.0
+) -> Supervised:
+    """CE among the task's classes + λ·(distillation of the old classes' outputs on new images)."""
+    setup.require_boundaries("LwF")
+
+    def init_memory(params: PyTree) -> dict[str, PyTree]:
+        return {"teacher": Teacher.empty(setup.network, setup.image_shape, setup.num_classes)}
+
+    def class_loss(state: State, forward: Forward) -> jax.Array:
+        teacher, logits, mask = state.memory["teacher"], forward.outputs["class"], forward.mask
+        past = teacher.outputs(setup.network, forward.inputs)["class"]
+        drift = logit_distillation(logits, past, teacher.classes, mask, distillation_temperature)
+        new = cross_entropy(among(logits, state.task_classes), forward.labels, mask)
+        return new + distillation_weight * drift
+
+    return supervised(setup, Rule(init_memory, class_loss=class_loss, end_task=renew_teacher))

@@ -1,0 +1,78 @@
+"""Prototype augmentation and self-supervision, PASS (Zhu et al., 2021)."""
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.memory.teacher import Teacher, renew_teacher
+from cljax.methods.adam import adam_step, with_adam
+from cljax.methods.features import empty_prototypes, prototype_stage
+from cljax.methods.setup import Setup
+from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
+from cljax.objectives.classification import among, cross_entropy
+from cljax.objectives.distillation import feature_distillation
+
+_HEADS = ("class", "turn1", "turn2", "turn3")
+
+
+def pass_(
+    setup: Setup,
+    temperature: float = 0.1,
+    prototype_weight: float = 10.0,
+    distillation_weight: float = 10.0,
+) -> Method:
+    """CE over (class, turn) pairs + λ·CE(noisy old prototypes) + γ·‖features − the teacher's‖.
+
+    Each image is shown in all four turns, with Adam. The noise is Gaussian, and its variance r² is
+    the mean within-class variance of the first task's features.
+    """
+    setup.require_new_classes("PASS")
+    setup.require_square("PASS")
+    head = setup.network.heads["class"]
+    network = with_heads(setup.network, **{name: head.clone() for name in _HEADS[1:]})
+    setup, classes = setup.replace(network=network), setup.num_classes
+
+    def init(key: jax.Array) -> State:
+        return with_adam(setup.new_state(key), "adam").with_memory(
+            teacher=Teacher.empty(network, setup.image_shape, classes),
+            prototypes=empty_prototypes(setup),
+            radius=jnp.float32(0),
+        )
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        augment_key, dropout_key, class_key, noise_key = jax.random.split(key, 4)
+        upright = setup.training_inputs(batch.images, augment_key)
+        turned = [jnp.rot90(upright, turns, axes=(1, 2)) for turns in range(4)]
+        inputs, mask = jnp.stack(turned, 1).reshape(-1, *setup.image_shape), batch.mask.repeat(4)
+        labels = (batch.labels[:, None] + classes * jnp.arange(4)).ravel()
+        teacher = state.memory["teacher"]
+        past = teacher.outputs(network, inputs, ())["features"]
+        old = jax.random.categorical(
+            class_key, among(0.0, teacher.classes), shape=batch.labels.shape
+        )
+        means = state.memory["prototypes"].means[old]
+        recalled = means + state.memory["radius"] * jax.random.normal(noise_key, means.shape)
+
+        def logits(outputs: Outputs) -> jax.Array:
+            joined = jnp.concatenate([outputs[name] for name in _HEADS], axis=1)
+            return among(joined / temperature, jnp.tile(state.seen_classes, 4))
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            outputs, stats = train_forward(
+                network, params, state.batch_stats, inputs, mask, dropout_key, _HEADS
+            )
+            of_old = logits(apply_heads(network, params, recalled, _HEADS))
+            kept = prototype_weight * cross_entropy(of_old, old)
+            kept += distillation_weight * feature_distillation(outputs["features"], past, mask)
+            new = cross_entropy(logits(outputs), labels, mask)
+            return new + jnp.where(teacher.exists, kept, 0), stats
+
+        return adam_step(state, "adam", setup.learning_rate, loss_of)
+
+    def end_task(state: State) -> State:
+        spread = jnp.sqrt(state.memory["prototypes"].variances.mean(where=state.seen_classes))
+        radius = jnp.where(state.memory["teacher"].exists, state.memory["radius"], spread)
+        return renew_teacher(state).with_memory(radius=radius)
+
+    stages = Stage("pass", setup.epochs, step), prototype_stage(setup)
+    return Method(init=init, stages=lambda task: stages, predict=setup.predict, end_task=end_task)

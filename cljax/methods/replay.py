@@ -1,0 +1,71 @@
+"""The replay buffer as a `Rule`, on which the methods with replay build."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import Batch, Metrics, PyTree, Stage, State
+from cljax.memory import Reservoir
+from cljax.methods.setup import Setup
+from cljax.methods.supervised import Forward, Replay, Rule
+
+Columns = dict[str, jax.Array]
+
+
+def empty_buffer(setup: Setup, capacity: int, **further: jax.Array) -> Reservoir:
+    """Returns a reservoir of `images`, `labels`, and further columns shaped as the given rows."""
+    row = {"images": jnp.zeros(setup.image_shape, jnp.uint8), "labels": jnp.int32(0)}
+    return Reservoir.empty(capacity, row | further)
+
+
+def offer(state: State, name: str, batch: Batch, key: jax.Array, **given: jax.Array) -> State:
+    """Offers the unaugmented batch to `state.memory[name]`. A column not `given` gets zeros."""
+    buffer, size = state.memory[name], len(batch.labels)
+    rows = jax.tree.map(lambda held: jnp.zeros((size, *held.shape[1:]), held.dtype), buffer.rows)
+    rows |= {"images": batch.images, "labels": batch.labels} | given
+    return state.with_memory(**{name: buffer.add(rows, key, batch.mask)})
+
+
+def filling_stage(name: str) -> Stage:
+    """Returns a pass that offers all of the task to `state.memory[name]`, and trains nothing."""
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        return offer(state, name, batch, key), {}
+
+    return Stage(name, 1, step)
+
+
+def replay_rule(
+    setup: Setup,
+    buffer_size: int,
+    replay_batch_size: int,
+    buffer_update: str = "step",
+    blank_row: Callable[[], Columns] = dict,
+    columns_of: Callable[[Forward], Columns] = lambda forward: {},
+) -> Rule:
+    """Returns the rule that keeps `state.memory["buffer"]` and replays a batch from it.
+
+    Args:
+      setup: gives the images' shape.
+      buffer_size: in images.
+      replay_batch_size: drawn without replacement at each step.
+      buffer_update: `step` offers each batch after its step, `task_end` each task after training.
+      blank_row: `() -> one row` of the columns to keep beside the images and labels.
+      columns_of: `forward -> those columns` for the batch's rows.
+    """
+
+    def init_memory(params: PyTree) -> dict[str, PyTree]:
+        return {"buffer": empty_buffer(setup, buffer_size, **blank_row())}
+
+    def replay(state: State, key: jax.Array) -> Replay:
+        return state.memory["buffer"].sample(replay_batch_size, key)
+
+    def remember(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
+        return offer(state, "buffer", forward.batch, key, **columns_of(forward))
+
+    rule = Rule(init_memory=init_memory, replay=replay)
+    if buffer_update == "step":
+        return rule.replace(after_step=remember)
+    setup.require_boundaries("method.buffer_update=task_end")
+    return rule.replace(closing_stages=(filling_stage("buffer"),))

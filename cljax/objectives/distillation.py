@@ -1,0 +1,56 @@
+"""Losses that hold a network to what an earlier one did."""
+
+import jax
+import jax.numpy as jnp
+
+from cljax.objectives.classification import among, masked_mean
+from cljax.objectives.contrastive import unit_rows
+
+
+def logit_distillation(
+    logits: jax.Array, past: jax.Array, classes: jax.Array, mask: jax.Array, temperature: float
+) -> jax.Array:
+    """The mean of −Σ_k softmax(past/T)_k · log softmax(logits/T)_k, over `classes` [K] only."""
+    targets = jax.nn.softmax(among(past / temperature, classes)) * classes
+    losses = -(targets * jax.nn.log_softmax(among(logits / temperature, classes))).sum(axis=1)
+    return masked_mean(losses, mask)
+
+
+def feature_distillation(features: jax.Array, past: jax.Array, mask: jax.Array) -> jax.Array:
+    """The mean of ‖features − past‖, with a finite gradient where they agree."""
+    return masked_mean(jnp.sqrt(jnp.square(features - past).sum(axis=1) + 1e-8), mask)
+
+
+def _others(mask: jax.Array) -> jax.Array:
+    return mask & ~jnp.eye(len(mask), dtype=bool)
+
+
+def _log_relations(embeddings: jax.Array, mask: jax.Array, temperature: float) -> jax.Array:
+    """[N, N], log p_ij with p_i = softmax over j ≠ i of z_i·z_j / τ."""
+    z = unit_rows(embeddings)
+    return jax.nn.log_softmax(among(z @ z.T / temperature, _others(mask)))
+
+
+def relation_distillation(
+    embeddings: jax.Array,
+    past: jax.Array,
+    mask: jax.Array,
+    temperature: float,
+    past_temperature: float,
+) -> jax.Array:
+    """Co2L's instance-wise relation distillation: mean_i −Σ_j p_ij(past) · log p_ij(embeddings)."""
+    targets = jnp.exp(_log_relations(past, mask, past_temperature)) * _others(mask)
+    return masked_mean(-(targets * _log_relations(embeddings, mask, temperature)).sum(axis=1), mask)
+
+
+def asymmetric_supcon_loss(
+    embeddings: jax.Array,
+    labels: jax.Array,
+    mask: jax.Array,
+    anchors: jax.Array,
+    temperature: float,
+) -> jax.Array:
+    """SupCon over `embeddings` [N, D] of both views, averaged over the rows in `anchors` only."""
+    positives = (labels[:, None] == labels) & _others(mask)
+    totals = jnp.where(positives, _log_relations(embeddings, mask, temperature), 0).sum(axis=1)
+    return masked_mean(-totals / positives.sum(axis=1).clip(1), anchors)
