@@ -66,14 +66,14 @@ def train(method: str, source: Path, workdir: Path, phases: Connection) -> None:
 
     gc.freeze()  # a collection would copy all the pages that are shared with the server
     os.dup2(os.open(f"{workdir}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    save = Checkpoints.save
+    save = Checkpoints._commit
 
     def reported_save(*arguments: Any) -> None:
         phases.send("saving")
         save(*arguments)
         phases.send("training")
 
-    Checkpoints.save = reported_save  # type: ignore[method-assign, assignment]
+    Checkpoints._commit = reported_save  # type: ignore[method-assign, assignment]
     overrides = _SMALL | METHODS[method] | {"data.source": str(source)}
     cljax.train(cljax.load_config(method, overrides), workdir)
 

@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import filelock
+import platformdirs
 from etils import epath
 
 from cljax.errors import CljaxError, UserError, first_line
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _leases: dict[epath.Path, "Lease"] = {}  # those that this process holds, by folder
+
+
+def cache_dir() -> Path:
+    folder = os.environ.get("CLJAX_CACHE_DIR") or platformdirs.user_cache_path("cljax")
+    return Path(folder).expanduser()
 
 
 def is_remote(path: os.PathLike[str] | str) -> bool:

@@ -26,8 +26,9 @@ def signal_after_save(count, signal_number, assign=setattr):
     """Makes this process signal itself after its `count`-th save."""
     save, saves = Checkpoints.save, itertools.count(1)
 
-    def save_and_signal(*arguments):
-        save(*arguments)
+    def save_and_signal(checkpoints, *arguments):
+        save(checkpoints, *arguments)
+        checkpoints.wait()
         if next(saves) == count:
             os.kill(os.getpid(), signal_number)
 

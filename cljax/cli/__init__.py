@@ -10,10 +10,12 @@ import cljax
 from cljax.cli import analyze, learner, listing, report, sweep, train
 from cljax.cli.arguments import Parser, split_overrides
 from cljax.errors import CljaxError, UserError, unknown
+from cljax.storage import cache_dir
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     _configure_logging()
+    _keep_compilations()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a class name's script
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -49,6 +51,12 @@ def _dispatch(argv: list[str]) -> None:
         raise UserError(f"cljax {argv[0]} takes no --config.{next(iter(overrides))}. Drop it.")
     arguments.overrides = overrides
     arguments.command(arguments)
+
+
+def _keep_compilations() -> None:
+    """Turns on JAX's persistent cache. JAX reads these when it is imported, which is later."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.fspath(cache_dir() / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
 def _configure_logging() -> None:

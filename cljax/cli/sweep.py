@@ -44,13 +44,14 @@ def add_commands(commands: Any) -> None:
     add("--workdir", help="the folder for the runs (default: runs/NAME, or runs/sweep)")
     add("--only", metavar="TEXT", help="only the runs with TEXT in their name")
     add("--shard", type=_shard, metavar="I/N", help="only share I of N, with I from 0")
+    add("--together", action="store_true", help="train each setting's seeds as one program")
     add("--dry-run", action="store_true", help="check and list the runs, and train none")
     parser.set_defaults(command=_sweep)
 
 
 def _sweep(arguments: argparse.Namespace) -> None:
     from cljax.sweeps.plan import matching, plan
-    from cljax.sweeps.runner import run_jobs, shard
+    from cljax.sweeps.runner import one_by_one, run_jobs, shard, together
 
     sweep = _definition(arguments)
     workdir = arguments.workdir or f"runs/{Path(arguments.definition or 'sweep').stem}"
@@ -63,7 +64,7 @@ def _sweep(arguments: argparse.Namespace) -> None:
         parts = [table(rows, text_columns=2), f"{len(jobs)} runs in {workdir}. {cost}".strip()]
         print("\n\n".join(filter(None, parts)))
         return
-    failures = run_jobs(jobs)
+    failures = run_jobs(jobs, together if arguments.together else one_by_one)
     if finished := [job for job in jobs if job.is_finished]:
         print(f"{_summary(finished)}\n\nFor tables and figures: cljax report {workdir}")
     if failures:

@@ -25,6 +25,9 @@ def add_commands(commands: Any) -> None:
         help="a method from `cljax list` or a config file, such as tarc:cifar10 or configs/er.py",
     )
     parser.add_argument("--workdir", help="the run's folder (default: one under runs/)")
+    parser.add_argument(
+        "--profile", action="store_true", help="write a JAX trace of each stage to WORKDIR/profile"
+    )
     hosts = parser.add_argument_group("many hosts", "Run the same command on each host.")
     hosts.add_argument(
         "--distributed",
@@ -45,7 +48,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    config = resolve(load_config(arguments.config, arguments.overrides))
+    overrides = arguments.overrides | ({"run.profile": True} if arguments.profile else {})
+    config = resolve(load_config(arguments.config, overrides))
     workdir = arguments.workdir or default_workdir(config)
     with _hosts(arguments) as host:
         results = train(config, workdir)

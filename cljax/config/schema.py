@@ -103,6 +103,7 @@ FIELDS: dict[str, Field] = {
     "run.eval_batch_size": whole(200, most=65_536),
     "run.resident_mb": whole(512, least=0),
     "run.keep_tasks": switch(False),
+    "run.profile": switch(False),
     "run.devices": whole(0, least=0),
 }
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import filelock
 import numpy as np
-import platformdirs
 from tqdm import tqdm
 
 from cljax.data.images import ImageFormat, UnreadableImage, check_header, choose_format, decode
 from cljax.data.readers import Item, Split, check_class_count, natural_order
 from cljax.data.sources import reading
 from cljax.errors import CljaxError, UserError
+from cljax.storage import cache_dir
 
 _DECODER_VERSION = 1  # raise it whenever the same files would give other pixels or labels
 _ITEMS_AT_ONCE = 256
@@ -57,11 +57,6 @@ class Decoded:
                 file.seek(row * image.size)
                 file.readinto(image.data)
         return images
-
-
-def cache_dir() -> Path:
-    folder = os.environ.get("CLJAX_CACHE_DIR") or platformdirs.user_cache_path("cljax")
-    return Path(folder).expanduser()
 
 
 def decoded(

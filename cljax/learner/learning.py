@@ -17,7 +17,7 @@ from cljax.config import load_config, resolve
 from cljax.config.checks import identity
 from cljax.config.loading import has_benchmark, with_overrides
 from cljax.core import State
-from cljax.data.cache import Decoded, cache_dir, decoded
+from cljax.data.cache import Decoded, decoded
 from cljax.data.dataset import as_examples
 from cljax.data.images import ImageFormat
 from cljax.data.readers import Split, check_class_count
@@ -25,7 +25,7 @@ from cljax.data.sources import open_source
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import UserError
 from cljax.learner.store import Call, Manifest, Store
-from cljax.storage import exclusive
+from cljax.storage import cache_dir, exclusive
 from cljax.training.devices import to_devices, to_host
 from cljax.training.experiment import make_programs, make_spec, wanted_format
 from cljax.training.logs import progress_bar, show_chunk

@@ -52,6 +52,21 @@ def one_by_one(group: Sequence[Job]) -> Iterator[Failure]:
         gc.collect()  # a run's arrays hang in reference cycles, and the next needs the memory
 
 
+def together(group: Sequence[Job]) -> Iterator[Failure]:
+    """After a failure each run goes on alone from its checkpoint, which shows whose it was."""
+    from cljax.training.seeds import run_together
+
+    logger.info("Training together: %s", ", ".join(job.name for job in group))
+    try:
+        run_together([(job.config, job.folder) for job in group])
+    except Interrupted:
+        raise
+    except Exception as error:  # also a device that is too small for all of them
+        logger.warning("The seeds go on one by one, after: %s", first_line(error))
+    gc.collect()
+    yield from one_by_one([job for job in group if not job.is_finished])
+
+
 def run_jobs(jobs: Sequence[Job], train_group: GroupTrainer = one_by_one) -> list[Failure]:
     groups, failures = seed_groups(jobs), []
     done = len(jobs) - sum(map(len, groups))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from cljax.training.devices import largest_over_hosts, to_devices, to_host
 
 _KEPT = 2  # the newest, and one to fall back on
 _COMMIT_FILE = "commit_success.txt"  # Orbax writes it last in a bucket, which cannot rename
+# One thread for all runs in the process, because Orbax numbers its saves globally.
+_WRITER = ThreadPoolExecutor(1)
 
 logger = logging.getLogger(__name__)
 
@@ -31,20 +34,31 @@ def _named_leaves(state: State) -> dict[str, Any]:
     }
 
 
-def _checksum(leaves: dict[str, jax.Array], record: str, require_finite: bool = False) -> int:
+def _checksum(arrays: dict[str, np.ndarray], record: str) -> int:
     checksum = zlib.crc32(record.encode())
-    for name in sorted(leaves):
-        array = to_host(leaves[name])
-        if require_finite and not np.isfinite(array).all():
-            raise Diverged(f"{name} is no longer finite")
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8), checksum)
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), checksum)
     return checksum
+
+
+def _finite_copy(state: State) -> dict[str, np.ndarray]:
+    arrays = to_host(_named_leaves(state))
+    for name in sorted(arrays):
+        if not np.isfinite(arrays[name]).all():
+            raise Diverged(f"{name} is no longer finite")
+    return arrays
 
 
 def save_state(path: epath.Path, state: State, record: dict[str, Any]) -> None:
     """Writes one checkpoint, which appears whole or not at all. Every host must call it."""
-    leaves, text = _named_leaves(state), json.dumps(record)
-    checksum = _checksum(leaves, text, require_finite=True)
+    _WRITER.submit(lambda: None).result()  # lets the saves before it end
+    _write(path, _named_leaves(state), _finite_copy(state), json.dumps(record))
+
+
+def _write(
+    path: epath.Path, leaves: dict[str, Any], arrays: dict[str, np.ndarray], text: str
+) -> None:
+    checksum = _checksum(arrays, text)
     metadata: Any = {"format_version": FORMAT_VERSION, "checksum": checksum, "record": text}
     try:
         ocp.save(path, leaves, custom_metadata=metadata)
@@ -67,7 +81,7 @@ def load_state(path: epath.Path, abstract: State) -> tuple[State, dict[str, Any]
     metadata = _metadata(path)
     leaves: Any = ocp.load(path, _named_leaves(abstract))
     # This also catches a changed type, which Orbax would cast without a word.
-    if _checksum(leaves, metadata["record"]) != metadata["checksum"]:
+    if _checksum(to_host(leaves), metadata["record"]) != metadata["checksum"]:
         raise ValueError("its checksum does not match")
 
     def restored(key_path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -85,6 +99,7 @@ class Checkpoints:
         self._folder = folder
         self._sound: list[int] = []
         self._newest: int | None = None
+        self._writing: Future[None] | None = None
 
     def _entries(self) -> dict[epath.Path, int]:
         """Every save with its number, the unfinished ones too."""
@@ -128,17 +143,35 @@ class Checkpoints:
         return None
 
     def save(self, state: State, record: dict[str, Any]) -> None:
+        """On a single host this only copies the state, and a thread writes the copy."""
+        self.wait()
         if self._newest is None:
             (self._newest,) = largest_over_hosts([max(self._entries().values(), default=0)])
         self._newest += 1
+        arrays, text = _finite_copy(state), json.dumps(record)
+        # Between hosts Orbax uses the devices, and must not get in between the training's steps.
+        if jax.process_count() > 1:
+            self._commit(self._newest, _named_leaves(state), arrays, text)
+        else:
+            self._writing = _WRITER.submit(self._commit, self._newest, arrays, arrays, text)
+
+    def wait(self) -> None:
+        """Returns once the last save is complete, or raises its error."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _commit(
+        self, number: int, leaves: dict[str, Any], arrays: dict[str, np.ndarray], text: str
+    ) -> None:
         try:
-            save_state(self.path(self._newest), state, record)
+            _write(self.path(number), leaves, arrays, text)
         except CljaxError:
             # Orbax may still be writing there. The next save removes what this misses.
             with contextlib.suppress(OSError):
                 self._remove(keep=self.numbers())
             raise
-        self._sound = [*self._sound, self._newest][-_KEPT:]
+        self._sound = [*self._sound, number][-_KEPT:]
         self._remove(keep=self._sound)
 
     def _remove(self, keep: list[int]) -> None:

@@ -3,15 +3,18 @@
 import dataclasses
 import time
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from cljax.core import State
 from cljax.data.tasks import Task
 from cljax.errors import Diverged
 from cljax.training.devices import largest_over_hosts, to_devices, to_host
-from cljax.training.feed import Feeder
+from cljax.training.feed import Feeder, Window
+from cljax.training.profiling import Profiler
 from cljax.training.programs import Programs
 from cljax.training.schedule import Schedule
 
@@ -46,6 +49,11 @@ class Chunk:
     closes_window: bool
 
 
+def feeder_for(config: ConfigDict, tasks: Sequence[Task], mesh: Mesh) -> Feeder:
+    run = config.run
+    return Feeder(tasks, mesh, config.train.batch_size, run.log_steps, run.resident_mb)
+
+
 class Loop:
     """Trains on `tasks`, one at a time. `state` always holds the newest state."""
 
@@ -54,14 +62,17 @@ class Loop:
     ) -> None:
         self.state = state
         self._programs, self._config = programs, config
-        self._feeder = Feeder(
-            tasks,
-            programs.mesh,
-            config.train.batch_size,
-            config.run.log_steps,
-            config.run.resident_mb,
-        )
+        self._feeder = feeder_for(config, tasks, programs.mesh)
         self._chunk_steps: dict[str, int] = {}
+        self.profiler: Profiler | None = None
+
+    def state_of(self, member: int) -> State:
+        """Returns one run's state. This loop trains one run, and `StackedLoop` several."""
+        return self.state
+
+    def chunk_of(self, chunk: Chunk, member: int) -> Chunk:
+        """Returns the chunk with one run's metrics and diagnostics."""
+        return chunk
 
     def schedules(self, task: Task, index: int) -> list[Schedule]:
         train = self._config.train
@@ -88,28 +99,40 @@ class Loop:
             to_host(self.state.task)  # waits for it, so that its time counts here
 
     def _enter(self, task: Task, index: int) -> None:
-        seen = to_host(self.state.seen_classes)
-        current = np.isin(np.arange(len(seen)), task.classes)
-        facts = {"task": np.int32(index), "seen_classes": seen | current, "task_classes": current}
+        seen, current = to_host(self.state.seen_classes), self._classes_of(task, index)
+        number = np.full(self.state.task.shape, index, np.int32)
+        facts = {"task": number, "seen_classes": seen | current, "task_classes": current}
         self.state = self.state.replace(**to_devices(facts, self._programs.mesh))
+
+    def _classes_of(self, task: Task, index: int) -> np.ndarray:
+        return np.isin(np.arange(self.state.seen_classes.shape[-1]), task.classes)
+
+    def _windows(self, schedule: Schedule, step: int) -> Iterator[tuple[int, Window]]:
+        return self._feeder.windows(schedule, step)
 
     def _run_stage(self, schedule: Schedule, position: Position) -> Iterator[Chunk]:
         stage, step = schedule.stage, position.step
-        for first, window in self._feeder.windows(schedule, step):
+        for first, window in self._windows(schedule, step):
             end = min(first + self._feeder.length, schedule.steps)
             while step < end:
                 steps = min(self._chunk_steps.get(stage.name, 1), end - step)
-                began = time.perf_counter()
-                self.state, metrics, diagnostics = self._programs.chunk(
-                    stage, self.state, window, step - first, step - first + steps
-                )
-                self._adapt_chunk(stage.name, (time.perf_counter() - began) / steps)
+                with self.profiler.watching(stage.name) if self.profiler else nullcontext():
+                    began = self._clock()
+                    self.state, metrics, diagnostics = self._programs.chunk(
+                        stage, self.state, window, step - first, step - first + steps
+                    )
+                    seconds = max(self._clock() - began, 1e-6)
+                self._adapt_chunk(stage.name, seconds / steps)
                 _check_finite(metrics, position.task, stage.name, step)
                 step += steps
                 position = dataclasses.replace(position, step=step)
                 yield Chunk(
                     self.state, position, stage.name, steps, metrics, diagnostics, step == end
                 )
+
+    def _clock(self) -> float:
+        """Seconds on a clock that stands still during compilation."""
+        return time.perf_counter() - self._programs.stopwatch.seconds().get("compile", 0)
 
     def _adapt_chunk(self, stage_name: str, seconds_per_step: float) -> None:
         """The length of a chunk changes no result, but all hosts must choose the same."""
@@ -119,9 +142,10 @@ class Loop:
 
 def _check_finite(metrics: dict[str, np.ndarray], task: int, stage: str, first_step: int) -> None:
     for name in sorted(metrics, key=lambda name: name != "loss"):
-        if (bad := np.flatnonzero(~np.isfinite(metrics[name]))).size:
+        values = np.atleast_2d(metrics[name]).mean(axis=0)  # over the runs, if there are several
+        if (bad := np.flatnonzero(~np.isfinite(values))).size:
             raise Diverged(
-                f"The {name} became {metrics[name][bad[0]]} in task {task + 1}, stage {stage}, "
+                f"The {name} became {values[bad[0]]} in task {task + 1}, stage {stage}, "
                 f"step {first_step + bad[0] + 1}. Nothing was saved after the last good checkpoint."
                 "\nStart again with a lower learning rate or a weaker penalty."
             )

@@ -124,7 +124,7 @@ class Programs:
             self._seed,
             *bounds,
         )
-        metrics = {name: values[start:stop] for name, values in to_host(history).items()}
+        metrics = {name: values[..., start:stop] for name, values in to_host(history).items()}
         return state, metrics, to_host(diagnostics)
 
     def hook(self, name: str, hook: Hook, state: State) -> State:

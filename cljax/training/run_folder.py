@@ -23,6 +23,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.task_states = self.path / "tasks"
         self.tensorboard = self.path / "tensorboard"
+        self.profile = self.path / "profile"
         self.matrix_picture = self.path / "accuracy_matrix.png"
 
     def stored_config(self) -> ConfigDict:

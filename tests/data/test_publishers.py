@@ -8,6 +8,7 @@ from published import load
 from cljax import UserError
 from cljax.data import cache, download
 from cljax.data.readers.publishers import LAYOUTS
+from cljax.storage import cache_dir
 
 # Where torchvision, or unpacking the archive, puts the files.
 SUBFOLDERS = {
@@ -139,7 +140,7 @@ class TestCache:
     def test_a_damaged_entry_is_rebuilt(self, file, root):
         expected = published.write("mnist", root / "mnist")
         load("mnist")
-        paths = list(cache.cache_dir().rglob(file))
+        paths = list(cache_dir().rglob(file))
         assert len(paths) == 2
         for path in paths:
             path.write_bytes(path.read_bytes()[:20])

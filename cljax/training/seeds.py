@@ -1,0 +1,123 @@
+"""Runs that differ only in their seed, `vmap`ped into one program."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from cljax.core import PyTree, State
+from cljax.data.tasks import Task
+from cljax.training.devices import to_devices
+from cljax.training.experiment import Experiment, prepare
+from cljax.training.feed import Window
+from cljax.training.loop import Chunk, Loop, feeder_for
+from cljax.training.programs import Programs
+from cljax.training.record import Record
+from cljax.training.run import claimed, train_to_the_end
+from cljax.training.run_folder import RunFolder
+from cljax.training.schedule import Schedule
+from cljax.training.signals import stop_requests
+from cljax.training.stopwatch import Stopwatch
+
+
+def run_together(runs: Sequence[tuple[ConfigDict, RunFolder]]) -> None:
+    """Finishes the runs, each in its own folder. Those that can share a program do."""
+    with contextlib.ExitStack() as stack:
+        teams: dict[Any, list[tuple[Record, State]]] = {}
+        for config, folder in runs:
+            experiment = prepare(config)
+            if not stack.enter_context(claimed(experiment, folder)):
+                record = Record(experiment, folder)
+                state = record.open()
+                teams.setdefault(_must_agree(record), []).append((record, state))
+        stop = stack.enter_context(stop_requests())
+        while teams:
+            records, states = zip(*teams.popitem()[1], strict=True)
+            loop = StackedLoop([record.experiment for record in records], _stack(states))
+            del states
+            train_to_the_end(loop, records, stop)
+
+
+def _must_agree(record: Record) -> Any:
+    """Runs need the same steps ahead of them, and the same constants in their networks."""
+    experiment, spec = record.experiment, record.experiment.spec
+    scaling = (spec.mean, spec.std) if experiment.config.model.standardize else None
+    return record.history.position, tuple(len(task.train) for task in experiment.lessons), scaling
+
+
+def _stack(trees: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+class _SharedStopwatch(Stopwatch):
+    """Counts the time of the shared steps in full for each run."""
+
+    def __init__(self, members: Sequence[Stopwatch]) -> None:
+        super().__init__()
+        self._members = members
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        with super().timing(phase), contextlib.ExitStack() as stack:
+            for member in self._members:
+                stack.enter_context(member.timing(phase))
+            yield
+
+
+class _StackedPrograms(Programs):
+    """Every input but a chunk's two bounds has a first axis over the runs."""
+
+    def __init__(self, experiments: Sequence[Experiment]) -> None:
+        first = experiments[0].programs
+        stopwatch = _SharedStopwatch([each.programs.stopwatch for each in experiments])
+        super().__init__(first.method, first.mesh, 0, stopwatch)
+        seeds = np.array([each.config.seed for each in experiments], np.uint32)
+        self._seed = to_devices(seeds, first.mesh)
+
+    def _call(
+        self, name: str, function: Callable[..., Any], *inputs: Any, donate: bool = True
+    ) -> Any:
+        axes = tuple(None if isinstance(x, jax.Array) and x.ndim == 0 else 0 for x in inputs)
+        return super()._call(name, jax.vmap(function, axes), *inputs, donate=donate)
+
+
+class StackedLoop(Loop):
+    """The one loop, over a state whose leaves have a first axis over the runs."""
+
+    def __init__(self, experiments: Sequence[Experiment], state: State) -> None:
+        first = experiments[0]
+        super().__init__(_StackedPrograms(experiments), first.config, first.lessons, state)
+        self._experiments = experiments
+        mesh = first.programs.mesh
+        self._feeders = [feeder_for(each.config, each.lessons, mesh) for each in experiments]
+
+    def state_of(self, member: int) -> State:
+        return jax.tree.map(operator.itemgetter(member), self.state)
+
+    def chunk_of(self, chunk: Chunk, member: int) -> Chunk:
+        own = jax.tree.map(operator.itemgetter(member), (chunk.metrics, chunk.diagnostics))
+        return dataclasses.replace(chunk, metrics=own[0], diagnostics=own[1])
+
+    def _classes_of(self, task: Task, index: int) -> np.ndarray:
+        of_one = super()._classes_of
+        return np.stack([of_one(each.lessons[index], index) for each in self._experiments])
+
+    def _windows(self, schedule: Schedule, step: int) -> Iterator[tuple[int, Window]]:
+        def of_one(index: int, each: Experiment) -> Iterator[tuple[int, Window]]:
+            task = each.lessons[schedule.task_index]
+            own = dataclasses.replace(schedule, task=task, seed=each.config.seed)
+            return self._feeders[index].windows(own, step)
+
+        images = None
+        for parts in zip(*(of_one(*each) for each in enumerate(self._experiments)), strict=True):
+            starts, windows = zip(*parts, strict=True)
+            if images is None or self._feeder.is_streamed:  # a resident task is stacked once
+                images = jnp.stack([window.images for window in windows])
+            rest = _stack([dataclasses.replace(window, images=None) for window in windows])
+            yield starts[0], dataclasses.replace(rest, images=images)
