@@ -37,7 +37,7 @@ class Bench:
     peers_python: str | None
     repeats: int
     whole_runs: int
-    overrides: dict[str, str]
+    overrides: dict[str, Any]
     keep_compilations: bool
     config: str
     folder: Path

@@ -78,7 +78,7 @@ def growth(bench: Bench) -> Iterator[Comparison]:
     for tasks, buffer in (2, 200), (20, 200), (2, 2000):
         fields = _ONE_DEVICE | {"scenario.num_tasks": tasks, "method.buffer_size": buffer}
         # These two are what the case is about, so --set cannot change them.
-        fixed = dataclasses.replace(bench, overrides={**bench.overrides, **fields})
+        fixed = dataclasses.replace(bench, overrides=bench.overrides | fields)
         (row,) = fixed.stages(config, {}, every_task=True).values()
         rows.append(dataclasses.replace(row, name=f"cljax, {tasks} tasks, buffer {buffer:,}"))
     work = bench.export(config, {"scenario.num_tasks": 1})

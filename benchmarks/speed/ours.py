@@ -39,7 +39,9 @@ def learn(spec: str, overrides: dict[str, Any], repeats: int, every_task: bool) 
     from cljax.training.loop import Loop, Position
 
     events: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, duration_secs, **_: events.append(event)
+    )
     config = resolve(load_config(spec, overrides))
     experiment = prepare(config)
     programs, lessons = experiment.programs, experiment.lessons[: None if every_task else 1]
@@ -49,7 +51,7 @@ def learn(spec: str, overrides: dict[str, Any], repeats: int, every_task: bool) 
         if every_task:
             experiment.score(loop.state)
 
-    seconds, steps, loss = collections.defaultdict(list), {}, None
+    seconds, steps, loss = collections.defaultdict(list), collections.Counter[str](), None
     for index in range(len(lessons), len(lessons) + repeats):
         ends, steps = {}, collections.Counter[str]()
         jax.block_until_ready(loop.state)

@@ -68,7 +68,7 @@ class Group:
     @property
     def family(self) -> tuple[str, int | None]:
         """A base and the methods that wrap it are one family."""
-        return self.settings.get("method.base", self.settings["method.name"]), self.buffer
+        return self.settings.get("method.base") or self.settings["method.name"], self.buffer
 
     @property
     def label(self) -> str:

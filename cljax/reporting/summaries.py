@@ -76,7 +76,7 @@ def beside_published(section: Section, matches: Matches) -> Table:
             for figure in matches.get(group.label, ()):
                 if ours and figure.metric == metric:
                     gap = ours.mean - figure.value.mean
-                    numbers = [len(group.runs), ours, figure.value, Number(gap, f"{gap:+.2f}")]
+                    numbers = len(group.runs), ours, figure.value, Number(gap, f"{gap:+.2f}")
                     rows.append([*name_cells(group), name, *numbers, figure.source])
                     notes |= {f"{figure.source}: {figure.note}": None} if figure.note else {}
     header = [*NAME_HEADER, "Figure", "Seeds", "cljax", "Published", "Difference", "Source"]

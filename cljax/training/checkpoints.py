@@ -37,7 +37,7 @@ def _named_leaves(state: State) -> dict[str, Any]:
 def _checksum(arrays: dict[str, np.ndarray], record: str) -> int:
     checksum = zlib.crc32(record.encode())
     for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
     return checksum
 
 

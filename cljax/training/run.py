@@ -45,8 +45,8 @@ def run(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
 @contextlib.contextmanager
 def claimed(experiment: Experiment, folder: RunFolder) -> Iterator[bool]:
     """Locks the folder for the experiment, and yields whether its run is finished already."""
-    config = experiment.config
-    on_every_host(lambda: folder.config.exists() or experiment.programs.check_pretraining())
+    config, programs = experiment.config, experiment.programs
+    on_every_host(lambda: None if folder.config.exists() else programs.check_pretraining())
     inputs = [config.to_dict(), experiment.data_record["fingerprint"]]
     if not is_same_on_all_hosts(json.dumps(inputs, sort_keys=True)):
         raise UserError("The hosts differ in their config or their data. Give all the same.")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cljax.models.heads import LinearHead, ProjectionHead
-from cljax.models.layers import batch_norm, conv_as_matmul
+from cljax.models.layers import batch_norm, conv_as_matmul, relu_pool
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network, train_forward
 from cljax.models.resnet import ResNet
@@ -100,3 +100,21 @@ def test_padding_reaches_no_batch_norm_of_a_resnet_or_its_projection_head():
     images = random.random((6, 4, 4, 3))
     padded, alone = forward(images, np.arange(6) < 4), forward(images[:4], np.ones(4, bool))
     chex.assert_trees_all_close(padded, alone, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_the_fused_pooling_has_the_value_and_gradient_of_its_three_layers(rate):
+    key, random = jax.random.key(0), np.random.default_rng(0)
+    maps = random.integers(-2, 4, (3, 5, 6, 2)).astype(np.float32)  # with ties, and an odd side
+    weights = random.normal(size=(3, 2, 3, 2))
+
+    def layer_by_layer(maps):
+        windows = jax.nn.relu(maps[:, :4]).reshape(3, 2, 2, 3, 2, 2)
+        return (dropout(windows, rate, key).max(axis=(2, 4)) * weights).sum()
+
+    def fused(maps):
+        return (relu_pool(maps, 2, rate, key if rate else None) * weights).sum()
+
+    expected, actual = (jax.jit(jax.value_and_grad(f))(maps) for f in (layer_by_layer, fused))
+    np.testing.assert_allclose(actual[0], expected[0], rtol=1e-5)
+    np.testing.assert_allclose(actual[1], expected[1], atol=1e-6)

@@ -32,7 +32,8 @@ class Network(nn.Module):
 
     def forward(self, maps: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Returns each layer's input and each dense layer's output, of which the last is logits."""
-        inputs, outputs = [], []
+        inputs: list[Tensor] = []
+        outputs: list[Tensor] = []
         for conv in self.convs:
             inputs.append(maps)
             maps = conv(functional.pad(maps, (1, 1, 1, 1), mode="replicate"))

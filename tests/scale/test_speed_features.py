@@ -1,0 +1,57 @@
+"""What the speed rests on, without timing anything."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from support import tiny_config
+
+import cljax
+from cljax.training.devices import to_devices
+from cljax.training.experiment import prepare
+from cljax.training.loop import Loop, Position
+
+
+@pytest.mark.parametrize("method", ["er+tarc", "owm+s2c2il"])
+def test_a_chunk_donates_its_state_and_moves_nothing_to_or_from_the_host(digits, method):
+    experiment = prepare(tiny_config(method, digits))
+    programs, chunk, guarded = experiment.programs, experiment.programs.chunk, set()
+
+    def watched(stage, state, window, start, stop):
+        outcome = chunk(stage, state, window, start, stop)
+        assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.params))
+        compiled, spare = programs.compiled[stage.name], jax.tree.map(jax.numpy.copy, outcome[0])
+        assert "callback" not in compiled.as_text()
+        scalars = np.uint32(0), np.int32(start), np.int32(stop)
+        on_device = to_devices(scalars, programs.mesh)
+        with jax.set_mesh(programs.mesh), jax.transfer_guard("disallow_explicit"):
+            spare, *_ = jax.block_until_ready(compiled(spare, window, *on_device))
+            with pytest.raises(Exception, match="host-to-device"):  # the guard is awake
+                compiled(spare, window, *scalars)
+        guarded.add(stage.name)
+        return outcome
+
+    programs.chunk = watched
+    loop = Loop(programs, experiment.config, experiment.lessons, programs.init())
+    list(loop.learn(experiment.lessons[0], Position()))
+    assert len(guarded) == 2
+
+
+def test_profiling_writes_a_trace_for_each_stage(digits, tmp_path):
+    cljax.train(tiny_config("oewc", digits, {"run.profile": True}), tmp_path)
+    traces = (tmp_path / "profile").glob("*/plugins/profile/*/*.xplane.pb")
+    assert {trace.parents[3].name for trace in traces} == {"supervised", "fisher"}
+
+
+def test_the_command_keeps_what_it_compiles(digits, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "JAX_COMP" not in name}
+    words = f"train --config sgd --config.data.source={digits} --config.scenario.num_tasks=1"
+    subprocess.run(
+        [sys.executable, "-m", "cljax.main", *words.split(), "--workdir", tmp_path / "run"],
+        env=environment | {"CLJAX_CACHE_DIR": str(tmp_path)},
+        check=True,
+    )
+    assert list((tmp_path / "compiled").iterdir())
