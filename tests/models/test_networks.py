@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cljax.models.heads import LinearHead, ProjectionHead
-from cljax.models.layers import batch_norm, conv_as_matmul, relu_pool
+from cljax.models.layers import batch_norm, conv_as_matmul, dropout, relu_pool
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network, train_forward
 from cljax.models.resnet import ResNet
