@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cljax.models.hashing import hashed_bits
+from cljax.keys import hashed_bits
 
 # PyTorch's default for weights, with which both papers trained.
 fan_in_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.core import PyTree
-from cljax.models.hashing import hashed_bits
+from cljax.keys import hashed_bits
 from cljax.objectives.classification import cross_entropy
 
 

@@ -11,20 +11,11 @@ from jax.sharding import Mesh
 
 from cljax.core import Hook, Method, Metrics, PyTree, Stage, State
 from cljax.data.examples import Examples
-from cljax.randomness import address
+from cljax.keys import addressed_key
 from cljax.sharding import shard_rows
 from cljax.training.devices import replicated, to_devices, to_host
 from cljax.training.feed import Window
 from cljax.training.stopwatch import Stopwatch
-
-
-def addressed_key(seed: jax.Array, *path: jax.Array | int | str) -> jax.Array:
-    """Returns the key at an address such as (task, stage name, step)."""
-    # On a CPU, JAX's default generator is a loop, which is slow both to compile and to run.
-    key = jax.random.key(seed, impl="philox2x32")
-    for part in path:
-        key = jax.random.fold_in(key, address(part) if isinstance(part, str) else part)
-    return key
 
 
 def run_chunk(

@@ -13,10 +13,10 @@ from support import ALL_METHODS, leaves, tiny_config
 
 import cljax
 from cljax.errors import Interrupted
+from cljax.keys import addressed_key
 from cljax.training import experiment, loop, run
 from cljax.training.checkpoints import Checkpoints
 from cljax.training.devices import to_devices
-from cljax.training.programs import addressed_key
 from cljax.training.run_folder import RunFolder
 
 

@@ -52,7 +52,7 @@ def test_a_seed_that_diverges_is_named_and_the_other_finishes(digits, tmp_path):
     (tmp_path / "unlucky.py").write_text(
         "import jax, jax.numpy as jnp\n"
         "from cljax.methods import Rule, supervised\n"
-        "from cljax.training.programs import addressed_key\n"
+        "from cljax.keys import addressed_key\n"
         "def unlucky(setup):\n"
         "    method = supervised(setup, Rule(penalty=lambda state, _: state.memory['luck']))\n"
         "    def init(key):\n"
