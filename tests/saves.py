@@ -15,10 +15,13 @@ def comparable_config(method, source, overrides):
     """A tiny config whose runs can be compared between meshes.
 
     A bias in front of BatchNorm has a gradient of pure rounding error, which Adam scales up to full
-    steps. So TARC's Adam barely moves here; its moments, which are compared, hold the gradients.
+    steps. So Adam barely moves here; its moments, which are compared, hold the gradients.
     """
+    overrides = dict(overrides)
     if method.endswith("tarc"):
-        overrides = overrides | {"method.contrastive_learning_rate": 1e-7}
+        overrides |= {"method.contrastive_learning_rate": 1e-7}
+    if method in ("co2l", "simclr"):
+        overrides |= {"train.learning_rate": 1e-7, "method.classifier_learning_rate": 1e-7}
     return tiny_config(method, source, overrides)
 
 

@@ -10,11 +10,15 @@ from cljax.config.loading import with_overrides
 from cljax.config.schema import flatten
 from cljax.core import Batch
 
-# Every built-in method, and every wrapper over each of its bases, as "base+wrapper".
+# Every built-in method. A wrapper is "base+wrapper", over its default base and the papers' others.
 ALL_METHODS = [
-    variant
+    f"{entry.bases[0]}+{name}" if entry.bases else name for name, entry in METHODS.items()
+] + ["oewc+tarc", "si+tarc"]
+OTHER_COMBINATIONS = [
+    f"{base}+{name}"
     for name, entry in METHODS.items()
-    for variant in [f"{base}+{name}" for base in entry.bases] or [name]
+    for base in entry.bases
+    if f"{base}+{name}" not in ALL_METHODS
 ]
 
 _TINY = {

@@ -67,3 +67,10 @@ def _configure_logging() -> None:
     logger.setLevel(logging.INFO)
     # Orbax logs each failure with a traceback before raising it, and cljax reports it anyway.
     logging.getLogger("absl").disabled = True
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """After a failed save, each of Orbax's pending writes finds its event loop closed."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)

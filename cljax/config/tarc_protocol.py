@@ -43,6 +43,8 @@ def settings(method: str, benchmark: str) -> dict[str, Any]:
         fields.setdefault("train.epochs", 2.0)  # one epoch for each of TARC's stages
     if benchmark not in _DOMAIN_IL:
         fields["method.logit_weight"] = 0.3
+    elif method == "tarc_plus":
+        fields["method.beta"] = 0.0  # tasks turn their images, so a turn has no fixed look
     if is_mnist:
         fields["method.least_area"] = 0.7  # a smaller crop may show another digit
     if benchmark == "sample" and method in ("icarl", "pass", "fetril"):
@@ -60,6 +62,8 @@ def learning_rate(config: Mapping[str, Any]) -> float:
     match config["benchmark"]:
         case _ if method in _WITH_ADAM:
             return 1e-3
+        case "rot_mnist" if config["method.name"] == "tarc_plus" and method == "er":
+            return 0.4  # the average of the weights absorbs the noise
         case benchmark if benchmark in _DOMAIN_IL:
             return 0.2 if without_memory or method in ("er", "der") or ":" in method else 0.1
         case "mnist360":

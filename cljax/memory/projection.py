@@ -59,7 +59,7 @@ def mean_rows(layer: nn.Module, inputs: jax.Array, mask: jax.Array | None) -> ja
     elif isinstance(padding, str):
         return None
     sides = [np.broadcast_to(p, 2) for p in ([padding] * 2 if np.isscalar(padding) else padding)]
-    padded = jnp.pad(mean, np.array([*sides, (0, 0)]))
+    padded = jnp.pad(mean, np.array([*sides, (0, 0)]).clip(0))
     windows = patches(padded[None], size, (_PATCH_STRIDE, _PATCH_STRIDE))
     return windows.reshape(-1, windows.shape[-1])
 

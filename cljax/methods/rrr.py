@@ -19,6 +19,8 @@ from cljax.models.taps import PerLayer, tap_layers
 from cljax.objectives import masked_mean
 from cljax.sharding import shard_rows
 
+_ROUNDING = 1e-4
+
 
 def saliency(
     network: Network, params: PyTree, batch_stats: PyTree, images: jax.Array, labels: jax.Array
@@ -65,7 +67,10 @@ def rrr(
         maps = saliency(
             setup.network, forward.params, forward.batch_stats, rows["images"], rows["labels"]
         )
-        drift = masked_mean(jnp.abs(maps - rows["maps"]).mean(axis=(1, 2)), rows["explained"])
+        distances = jnp.abs(maps - rows["maps"])
+        # A task starts with the maps unchanged, where the sign of rounding would set the gradient.
+        distances = jnp.where(distances > _ROUNDING, distances, 0)
+        drift = masked_mean(distances.mean(axis=(1, 2)), rows["explained"])
         return mean_cross_entropy(state, forward) + saliency_weight * drift
 
     def explain_new_rows(state: State) -> State:

@@ -8,13 +8,13 @@ from cljax.methods.tarc import tarc
 
 def tarc_plus(
     base: Method,
-    beta: float = 0.0,
+    beta: float = 1.0,
     gamma: float = 0.9,
     contrastive: str = "none",
     auxiliary: str = "rotation",
     average_turns: bool = True,
     average_weights: bool = True,
-    average_power: float = 1.0,
+    average_power: float = 4.0,
 ) -> Method:
     """Spends TARC's whole budget on its second stage, and averages over turns and over time.
 

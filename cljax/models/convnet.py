@@ -24,17 +24,20 @@ class ConvBlock(nn.Module):
     @nn.compact
     def __call__(self, maps: jax.Array, train: bool, sigma: jax.Array | None = None) -> jax.Array:
         maps = jnp.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="edge")
+        sides = [side - self.kernel_size + 1 for side in maps.shape[1:3]]
+        window = max(min(sides) // _FINAL_SIDE, 2) if self.is_last else 2
+        # Without a blur, the rows and columns that fill no window need not be computed.
+        unused = [side % min(window, side) if sigma is None else 0 for side in sides]
         maps = conv(
             self.width,
             self.kernel_size,
-            padding="VALID",
+            padding=[(0, -count) for count in unused],
             use_bias=self.use_bias,
             kernel_init=xavier_normal,
             dtype=maps.dtype,
             name="conv",
         )(maps)
         key = self.make_rng("dropout") if train and self.dropout_rate else None
-        window = max(min(maps.shape[1:3]) // _FINAL_SIDE, 2) if self.is_last else 2
         if sigma is None:
             return relu_pool(maps, window, self.dropout_rate, key)
         maps = maps if key is None else dropout(maps, self.dropout_rate, key)

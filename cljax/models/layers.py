@@ -1,7 +1,6 @@
 """Layers whose stock versions are slow on a CPU."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +35,8 @@ def conv_as_matmul(
 ) -> jax.Array:
     """A plain NHWC/HWIO convolution, without groups or dilation, as one matrix product."""
     if padding != "VALID":
-        images = jnp.pad(images, ((0, 0), *padding, (0, 0)))
+        widths = [(*pair, 0) for pair in ((0, 0), *padding, (0, 0))]
+        images = jax.lax.pad(images, jnp.zeros((), images.dtype), widths)
     windows = patches(images, kernel.shape[:2], strides)
     product = windows.reshape(-1, windows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
     return product.reshape(*windows.shape[:3], -1)
@@ -78,7 +78,7 @@ def batch_norm(inputs: jax.Array, mask: jax.Array | None, train: bool, name: str
 
 
 def dropout(inputs: jax.Array, rate: float, key: jax.Array) -> jax.Array:
-    """Inverted dropout. Threefry bits for every activation would cost more than the layer."""
+    """Inverted dropout, with cheap bits for any kind of key."""
     bits = hashed_bits(key, jnp.arange(inputs.size, dtype=jnp.uint32).reshape(inputs.shape))
     return jnp.where(bits >= jnp.uint32(rate * 2**32), inputs * (1 / (1 - rate)), 0)
 
@@ -88,7 +88,7 @@ def relu_pool(
 ) -> jax.Array:
     """ReLU, dropout if there is a `key`, and max-pooling of [B, H, W, C] over disjoint windows.
 
-    Tied maxima share the gradient equally. A dropped value is never a positive maximum, so the
+    The first of tied maxima gets the gradient. A dropped value is never a positive maximum, so the
     backward pass needs no dropout mask, which makes the three layers twice as fast together.
     """
     size, height, width, channels = maps.shape
@@ -96,30 +96,33 @@ def relu_pool(
     rows, columns = height // tall, width // wide
     windows = maps[:, : rows * tall, : columns * wide]
     windows = windows.reshape(size, rows, tall, columns, wide, channels)
+    values = jax.lax.stop_gradient(windows)
     if key is None:
-        return _positive_max(windows, jax.lax.stop_gradient(windows), 1.0)
-    dropped = dropout(jax.lax.stop_gradient(windows), dropout_rate, key)
-    return _positive_max(windows, dropped, 1 / (1 - dropout_rate))
+        return _positive_max(windows, values, 1.0)
+    values = dropout(values, dropout_rate, key)
+    return _positive_max(windows, values, 1 / (1 - dropout_rate))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _positive_max(windows: jax.Array, values: jax.Array, slope: float) -> jax.Array:
     """Pools `values`, of which each is `slope` times its entry in `windows`, or zero."""
     return nn.relu(values.max(axis=(2, 4)))
 
 
-def _pool_forward(windows: jax.Array, values: jax.Array, slope: float) -> tuple[jax.Array, Any]:
-    maxima = _positive_max(windows, values, slope)
-    return maxima, (values, maxima)
+@_positive_max.defjvp
+def _positive_max_jvp(slope: float, inputs: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Finds each maximum and its place in one pass, with the place in the value's lowest bits.
 
-
-def _pool_backward(slope: float, saved: Any, gradient: jax.Array) -> tuple[jax.Array, None]:
-    values, maxima = saved
-    places = itertools.product(range(values.shape[2]), range(values.shape[4]))
-    ties = sum((values[:, :, i, :, j] == maxima).astype(gradient.dtype) for i, j in places)
-    shares = jnp.where(maxima > 0, slope * gradient, 0) / jnp.maximum(ties, 1)
-    is_maximum = values == maxima[:, :, None, :, None]
-    return jnp.where(is_maximum, shares[:, :, None, :, None], 0), None
-
-
-_positive_max.defvjp(_pool_forward, _pool_backward)
+    Looking for `values == maxima` would lose gradients: XLA may compute the values twice, and
+    round them differently.
+    """
+    _, values = inputs
+    _, _, tall, _, wide, _ = values.shape
+    places = jnp.arange(tall * wide, dtype=jnp.int32)[::-1].reshape(tall, 1, wide, 1)
+    low_bits = 2 ** (places.size - 1).bit_length() - 1
+    marked = (values.astype(jnp.float32).view(jnp.int32) & ~low_bits | places).view(jnp.float32)
+    best = marked.max(axis=(2, 4)).view(jnp.int32)  # XLA reduces floats far faster than integers
+    maxima = nn.relu((best & ~low_bits).view(jnp.float32))
+    is_winner = (best & low_bits)[:, :, None, :, None] == places
+    tangent = jnp.where(is_winner, tangents[0], 0).sum(axis=(2, 4))
+    return maxima.astype(values.dtype), jnp.where(maxima > 0, slope * tangent, 0)

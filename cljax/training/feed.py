@@ -49,7 +49,8 @@ class Window:
     def batch(self, index: jax.Array) -> Batch:
         rows, labels, ids = shard_rows([self.rows[index], self.labels[index], self.ids[index]])
         if self.images.ndim == 5:
-            images = self.images[index, : len(rows)]
+            # In two steps, or cutting off the padding would gather the whole window.
+            images = shard_rows(self.images[index])[: len(rows)]
         else:
             images = self.images.at[rows.clip(0)].get(mode="promise_in_bounds")
         epoch, progress = self.epochs[index], self.progress[index]

@@ -9,7 +9,8 @@ import chex
 import jax
 import numpy as np
 import pytest
-from support import ALL_METHODS, leaves, tiny_config
+from saves import comparable_config
+from support import ALL_METHODS, leaves
 
 import cljax
 from cljax.errors import Interrupted
@@ -71,7 +72,8 @@ class WholeRun:
 
 @pytest.fixture(scope="module", params=ALL_METHODS)
 def whole(request, digits, tmp_path_factory):
-    return WholeRun(tiny_config(request.param, digits), tmp_path_factory.mktemp("whole"))
+    config = comparable_config(request.param, digits, {})
+    return WholeRun(config, tmp_path_factory.mktemp("whole"))
 
 
 @contextlib.contextmanager
@@ -100,9 +102,7 @@ def test_a_jitted_step_equals_the_eager_one(whole):
         with quick_compilation():
             eager_state, eager_metrics = stage.step(state, window.batch(0), key)
         chex.assert_trees_all_equal_shapes_and_dtypes(eager_state, state)
-        # Adam scales up the rounding noise in the zero gradient of a bias before BatchNorm.
-        atol = 1e-3 if stage.name == "contrastive" else 1e-5
-        chex.assert_trees_all_close(leaves(eager_state), jitted_state, rtol=1e-3, atol=atol)
+        chex.assert_trees_all_close(leaves(eager_state), jitted_state, rtol=1e-3, atol=1e-5)
         chex.assert_trees_all_close(eager_metrics, jitted_metrics, rtol=1e-4, atol=1e-5)
 
 
@@ -112,10 +112,11 @@ def test_masked_rows_change_nothing(whole):
         window = jax.tree.map(np.array, window)
         window.rows[0] = rows
         window.images[0] = np.random.default_rng(filler).integers(0, 256, window.images.shape[1:])
-        window.labels[0, -3:], window.ids[0, -3:] = filler, filler
+        window.labels[0, 3:] = np.flatnonzero(state.task_classes)[filler]
+        window.ids[0, 3:] = filler
         return whole.compiled_step(stage, state, window)
 
-    padded, full = [1, 2, 3, 4, 5, -1, -1, -1], [1, 2, 3, 4, 5, 0, 0, 0]
+    padded, full = [1, 2, 3, *[-1] * 5], [1, 2, 3, *[0] * 5]
     for start in whole.starts.values():
         chex.assert_trees_all_equal(step(*start, padded, 0), step(*start, padded, 1))
         with pytest.raises(AssertionError):  # the same change matters once the rows are real

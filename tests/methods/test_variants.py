@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 from by_hand import FIRST, KEY, SECOND, SETUP, Walk, real
+from saves import saved_arrays
 from scipy.special import log_softmax
-from support import leaves, tiny_config
+from support import OTHER_COMBINATIONS, leaves, tiny_config
 
 import cljax
 from cljax.data.augment import TILE_ORDERS, random_jigsaw
@@ -105,3 +106,11 @@ def test_the_averages_weigh_step_t_by_t_and_the_four_turns_alike():
 def test_a_senseless_combination_is_refused_with_the_reason(digits, method, fields, reason):
     with pytest.raises(cljax.UserError, match=reason):
         prepare(tiny_config(method, digits, fields))
+
+
+@pytest.mark.parametrize("method", OTHER_COMBINATIONS)
+def test_a_wrapper_trains_over_each_further_base_and_fills_its_buffer(digits, tmp_path, method):
+    cljax.train(tiny_config(method, digits, {"train.max_steps": 3}), tmp_path)
+    saved = saved_arrays(tmp_path)
+    assert saved["memory.buffer.offered"] > 20
+    assert set(saved["memory.buffer.rows.labels"]) == {0, 1, 2, 3}

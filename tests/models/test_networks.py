@@ -9,6 +9,7 @@ from cljax.models.layers import batch_norm, conv_as_matmul, dropout, relu_pool
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network, train_forward
 from cljax.models.resnet import ResNet
+from cljax.models.smoothing import gaussian_blur
 
 KEY = jax.random.key(0)
 
@@ -118,3 +119,20 @@ def test_the_fused_pooling_has_the_value_and_gradient_of_its_three_layers(rate):
     expected, actual = (jax.jit(jax.value_and_grad(f))(maps) for f in (layer_by_layer, fused))
     np.testing.assert_allclose(actual[0], expected[0], rtol=1e-5)
     np.testing.assert_allclose(actual[1], expected[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pooling_blurred_maps_loses_no_gradient_when_compiled(dtype):
+    def total(maps, sigma):
+        # Windows away from the border, where the blur's weights sum to 1.
+        return relu_pool(gaussian_blur(maps, sigma)[:, 1:-1, 1:-1], 2).astype("float32").sum()
+
+    maps = jax.random.uniform(KEY, (8, 6, 6, 8), dtype, minval=0.1)
+    _, gradient = jax.jit(jax.value_and_grad(total))(maps, 1.0)
+    assert gradient.astype("float32").sum() == pytest.approx(8 * 2 * 2 * 8, rel=0.01)
+
+
+def test_the_first_of_tied_maxima_gets_the_gradient():
+    maps = np.array([[1.0, 2.0, -1.0, 0.0], [2.0, 2.0, 0.0, -3.0]], np.float32)[None, :, :, None]
+    gradient = jax.jit(jax.grad(lambda maps: relu_pool(maps, 2).sum()))(maps)
+    assert gradient[0, :, :, 0].tolist() == [[0, 1, 0, 0], [0, 0, 0, 0]]

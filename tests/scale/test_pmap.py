@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import processes
 import pytest
-from saves import assert_equal_up_to_rounding
-from support import leaves, tiny_config
+from saves import assert_equal_up_to_rounding, comparable_config
+from support import leaves
 
 from cljax.core import Batch
 from cljax.data.tasks import DataSpec
@@ -17,7 +17,7 @@ DEVICES, ROWS = 2, 4
 
 def build(name):
     spec = DataSpec((14, 14, 1), ("a", "b", "c", "d"))
-    return build_method(tiny_config(name, "unused"), spec)
+    return build_method(comparable_config(name, "unused", {}), spec)
 
 
 def batches():
