@@ -66,7 +66,7 @@ def owm_step(work: Work) -> int:
     layers, projectors = [], 0
     for outputs in work["model.channels"]:
         side, patch = side + 3 - kernel, kernel**2 * inputs
-        layers.append(side**2 * patch * outputs)
+        layers.append((side // 2 * 2) ** 2 * patch * outputs)  # pooling drops an odd row
         # For each patch at stride 2, P r and the rank-1 update; then P G.
         projectors += patch**2 * (2 * math.ceil(side / 2) ** 2 + outputs)
         side, inputs = side // 2, outputs

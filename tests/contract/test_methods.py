@@ -114,7 +114,9 @@ def test_masked_rows_change_nothing(whole):
         window.images[0] = np.random.default_rng(filler).integers(0, 256, window.images.shape[1:])
         window.labels[0, 3:] = np.flatnonzero(state.task_classes)[filler]
         window.ids[0, 3:] = filler
-        return whole.compiled_step(stage, state, window)
+        # With several keys, because a full reservoir may turn all of one batch away.
+        windows = [dataclasses.replace(window, steps=window.steps + each) for each in range(4)]
+        return [whole.compiled_step(stage, state, each) for each in windows]
 
     padded, full = [1, 2, 3, *[-1] * 5], [1, 2, 3, *[0] * 5]
     for start in whole.starts.values():

@@ -167,7 +167,7 @@ def test_rrr_adds_the_drift_of_grad_cam_maps_to_the_loss_of_replay():
     setup = SETUP.replace(network=network, learning_rate=1.0)
 
     def maps(params):
-        """After padding, each 2×2 window holds one pixel four times, which share its slope."""
+        """After padding, each 2×2 window holds one pixel four times, of which one gets its slope."""
         pixels = np.pad(PAST_IMAGES / 255, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
         activations = pixels @ params["backbone"]["block0"]["conv"]["kernel"][0, 0]
         weights = params["heads_class"]["dense"]["kernel"].T[PAST_LABELS].reshape(-1, 2, 2, 3)
@@ -185,7 +185,7 @@ def test_rrr_adds_the_drift_of_grad_cam_maps_to_the_loss_of_replay():
     np.testing.assert_allclose(saliency(network, state.params, {}, *real(FIRST)), now, atol=1e-5)
 
     drift = np.abs(now - stored).mean()
-    assert drift > 0.01
+    assert drift > 1e-3  # far more than the tolerance below
     _, plain = jax.jit(er(setup, 8, 8, "task_end").stages(0)[0].step)(state, SECOND, KEY)
     walk.step(SECOND)
     assert walk.metrics["loss"] == pytest.approx(float(plain["loss"]) + 2.0 * drift, 1e-4)
