@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 
@@ -18,6 +19,11 @@ def gaussian_kernel(sigma: ArrayLike) -> jax.Array:
 def gaussian_blur(maps: jax.Array, sigma: ArrayLike) -> jax.Array:
     """Convolves each channel of [B, H, W, C] with `gaussian_kernel`, over a border of zeros."""
     side, centre, _ = _taps(sigma).astype(maps.dtype)
-    padded = jnp.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    rows = centre * padded[:, 1:-1] + side * (padded[:, :-2] + padded[:, 2:])
-    return centre * rows[:, :, 1:-1] + side * (rows[:, :, :-2] + rows[:, :, 2:])
+
+    def band(size: int) -> jax.Array:
+        neighbours = np.eye(size, k=1, dtype=maps.dtype) + np.eye(size, k=-1, dtype=maps.dtype)
+        return centre * np.eye(size, dtype=maps.dtype) + side * neighbours
+
+    # As sums of shifted maps, XLA would compute the dropout before it once for every tap.
+    rows = jnp.einsum("ih,bhwc->biwc", band(maps.shape[1]), maps, precision="highest")
+    return jnp.einsum("jw,biwc->bijc", band(maps.shape[2]), rows, precision="highest")
