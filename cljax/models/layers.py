@@ -35,7 +35,7 @@ def conv_as_matmul(
 ) -> jax.Array:
     """A plain NHWC/HWIO convolution, without groups or dilation, as one matrix product."""
     if padding != "VALID":
-        widths = [(*pair, 0) for pair in ((0, 0), *padding, (0, 0))]
+        widths = [(before, after, 0) for before, after in ((0, 0), *padding, (0, 0))]
         images = jax.lax.pad(images, jnp.zeros((), images.dtype), widths)
     windows = patches(images, kernel.shape[:2], strides)
     product = windows.reshape(-1, windows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])

@@ -167,7 +167,7 @@ def test_rrr_adds_the_drift_of_grad_cam_maps_to_the_loss_of_replay():
     setup = SETUP.replace(network=network, learning_rate=1.0)
 
     def maps(params):
-        """After padding, each 2×2 window holds one pixel four times, of which one gets its slope."""
+        """After padding, each 2×2 window holds one pixel four times, and one gets its slope."""
         pixels = np.pad(PAST_IMAGES / 255, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
         activations = pixels @ params["backbone"]["block0"]["conv"]["kernel"][0, 0]
         weights = params["heads_class"]["dense"]["kernel"].T[PAST_LABELS].reshape(-1, 2, 2, 3)
