@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from benchmarks.speed.matrix_rate import best_rate, matrix_side
 from benchmarks.speed.work import serve
+from cljax.allocator import keep_freed_memory
 
 _COMPILATION_EVENT = "/jax/core/compile/backend_compile_duration"
 
@@ -76,4 +77,5 @@ def learn(spec: str, overrides: dict[str, Any], repeats: int, every_task: bool) 
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as the command line does
     serve(describe, learn)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import cljax
+from cljax.allocator import keep_freed_memory
 from cljax.cli import analyze, learner, listing, report, sweep, train
 from cljax.cli.arguments import Parser, split_overrides
 from cljax.errors import CljaxError, UserError, unknown
@@ -16,6 +17,7 @@ from cljax.storage import cache_dir
 def main(argv: Sequence[str] | None = None) -> int:
     _configure_logging()
     _keep_compilations()
+    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a class name's script
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

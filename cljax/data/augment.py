@@ -67,17 +67,23 @@ def resized_crop(images: jax.Array, boxes: jax.Array, mirrored: jax.Array) -> ja
         within = (jnp.arange(size) + 0.5) * (length[:, None] / size) - 0.5
         return start[:, None] + jnp.clip(within, 0, length[:, None] - 1)
 
-    def weights(places: jax.Array) -> jax.Array:
-        pixels = jnp.arange(places.shape[1], dtype=jnp.float32)
-        return jnp.maximum(1 - jnp.abs(places[:, :, None] - pixels), 0)
+    def whole_rows(places: jax.Array) -> jax.Array:
+        """[B, H, C·W], so that the product below needs no transposition."""
+        lines = images.swapaxes(2, 3).reshape(*images.shape[:2], -1)
+        return jax.vmap(lambda image, rows: image.at[rows].get(mode="clip"))(lines, places)
 
     top, left, height, width = boxes.T
-    rows = positions(top, height, images.shape[1])
+    rows = computed_once(positions(top, height, images.shape[1]))
     columns = positions(left, width, images.shape[2])
     columns = jnp.where(mirrored[:, None], columns[:, ::-1], columns)
-    # Two small matrix products for each image are ten times as fast as gathering its pixels.
-    images = jnp.einsum("bih,bhwc->biwc", weights(rows), images, precision="highest")
-    return jnp.einsum("bjw,biwc->bijc", weights(columns), images, precision="highest")
+    # Rows are contiguous and cheap to gather. For columns a small matrix product is faster.
+    above = rows.astype(jnp.int32)
+    upper, lower = whole_rows(above), whole_rows(above + 1)
+    stretched = upper + (rows - above)[:, :, None] * (lower - upper)
+    pixels = jnp.arange(images.shape[2], dtype=jnp.float32)
+    weights = jnp.maximum(1 - jnp.abs(columns[:, None, :] - pixels[:, None]), 0)
+    view = jnp.matmul(stretched.reshape(len(images), -1, len(pixels)), weights, precision="highest")
+    return view.reshape(images.swapaxes(2, 3).shape).swapaxes(2, 3)
 
 
 def random_boxes(

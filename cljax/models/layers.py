@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.keys import hashed_bits
+from cljax.models.winograd import winograd_conv
 
 # PyTorch's default for weights, with which both papers trained.
 fan_in_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -30,10 +31,18 @@ def patches(images: jax.Array, size: Sequence[int], strides: Sequence[int]) -> j
     return jnp.concatenate(shifted, axis=-1)
 
 
+def _suits_winograd(images: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> bool:
+    """With few channels the transforms cost more than they save, and bfloat16 is too coarse."""
+    is_plain = kernel.shape[:2] == (3, 3) and tuple(strides) == (1, 1)
+    return is_plain and kernel.shape[2] >= 16 and images.dtype == jnp.float32
+
+
 def conv_as_matmul(
     images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **_: Any
 ) -> jax.Array:
-    """A plain NHWC/HWIO convolution, without groups or dilation, as one matrix product."""
+    """A plain NHWC/HWIO convolution, without groups or dilation, as matrix products."""
+    if _suits_winograd(images, kernel, strides):
+        return winograd_conv(images, kernel, [(0, 0)] * 2 if padding == "VALID" else padding)
     if padding != "VALID":
         widths = [(before, after, 0) for before, after in ((0, 0), *padding, (0, 0))]
         images = jax.lax.pad(images, jnp.zeros((), images.dtype), widths)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cljax.fusion import computed_once
 from cljax.objectives.classification import masked_mean
 
 
@@ -40,30 +41,31 @@ def supcon_loss(
     labels = jnp.arange(size) if labels is None else labels
     mask = jnp.ones(size, bool) if mask is None else mask
     z = unit_rows(jnp.concatenate([view_a, view_b]).astype(jnp.float32))
-    return _supcon(z * temperature**-0.5, jnp.tile(labels, 2), jnp.tile(mask, 2))
+    z *= temperature**-0.5
+    # Summing each image's positives first spares every pass over [2B, 2B] for this term.
+    same_class = ((labels[:, None] == labels) & mask).astype(z.dtype)
+    others = jnp.tile(same_class @ (z[:size] + z[size:]), (2, 1)) - z
+    counts = jnp.tile(jnp.maximum(2 * same_class.sum(axis=1) - 1, 1), 2)
+    anchors = jnp.tile(mask, 2)
+    return _mean_log_sum(z, anchors) - masked_mean((z * others).sum(axis=1) / counts, anchors)
 
 
-def _loss_and_gradient(
-    z: jax.Array, labels: jax.Array, mask: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _value_and_gradient(z: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """S = Z Zᵀ is symmetric, so the gradient is one product where autodiff would take two."""
-    similarities = z @ z.T
     is_pair = mask[:, None] & mask & ~jnp.eye(len(z), dtype=bool)
-    log_sums = jax.nn.logsumexp(jnp.where(is_pair, similarities, -1e9), axis=1)
-    same_class = ((labels[:, None] == labels) & is_pair).astype(z.dtype)
-    shares = same_class / jnp.maximum(same_class.sum(axis=1, keepdims=True), 1)
-    loss = masked_mean(log_sums - (shares * similarities).sum(axis=1), mask)
+    similarities = jnp.where(is_pair, z @ z.T, -1e9)
+    log_sums = computed_once(jnp.where(mask, jax.nn.logsumexp(similarities, axis=1), 0))
     softmaxes = jnp.exp(similarities - log_sums[:, None]) + jnp.exp(similarities - log_sums)
-    weights = jnp.where(is_pair, softmaxes - 2 * shares, 0)
-    return loss, weights @ z / jnp.maximum(mask.sum(), 1)
+    return masked_mean(log_sums, mask), softmaxes @ z / jnp.maximum(mask.sum(), 1)
 
 
 @jax.custom_jvp
-def _supcon(z: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:
-    return _loss_and_gradient(z, labels, mask)[0]
+def _mean_log_sum(z: jax.Array, mask: jax.Array) -> jax.Array:
+    """mean_i log Σ_{k≠i} exp(z_i·z_k), over the rows of `mask`."""
+    return _value_and_gradient(z, mask)[0]
 
 
-@_supcon.defjvp
-def _supcon_jvp(inputs: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
-    loss, gradient = _loss_and_gradient(*inputs)
-    return loss, (gradient * tangents[0]).sum()
+@_mean_log_sum.defjvp
+def _mean_log_sum_jvp(inputs: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
+    value, gradient = _value_and_gradient(*inputs)
+    return value, (gradient * tangents[0]).sum()

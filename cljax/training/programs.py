@@ -16,6 +16,10 @@ from cljax.sharding import shard_rows
 from cljax.training.devices import replicated, to_devices, to_host
 from cljax.training.feed import Window
 from cljax.training.stopwatch import Stopwatch
+from cljax.training.threads import one_blas_thread
+
+# XLA would leave half of an AVX-512 register unused. Narrower processors are not affected.
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
 def run_chunk(
@@ -107,16 +111,12 @@ class Programs:
     ) -> tuple[State, PyTree, PyTree]:
         """Runs `run_chunk`, and fetches the metrics of its steps and the diagnostics."""
         bounds = to_devices((np.int32(start), np.int32(stop)), self.mesh)
-        state, history, diagnostics = self._call(
-            stage.name,
-            lambda *inputs: run_chunk(stage, *inputs),
-            state,
-            window,
-            self._seed,
-            *bounds,
-        )
-        metrics = {name: values[..., start:stop] for name, values in to_host(history).items()}
-        return state, metrics, to_host(diagnostics)
+        program = functools.partial(run_chunk, stage)
+        with one_blas_thread():
+            state, *reports = self._call(stage.name, program, state, window, self._seed, *bounds)
+            history, diagnostics = to_host(reports)
+        metrics = {name: values[..., start:stop] for name, values in history.items()}
+        return state, metrics, diagnostics
 
     def hook(self, name: str, hook: Hook, state: State) -> State:
         def apply(state: State, seed: jax.Array) -> State:
@@ -133,14 +133,13 @@ class Programs:
         def predict(state: State, images: jax.Array) -> jax.Array:
             return self.method.predict(state, shard_rows(images))
 
-        parts = []
+        parts: list[jax.Array] = []
         for start in range(0, len(examples), batch_size):
             rows = np.minimum(np.arange(start, start + batch_size), len(examples) - 1)
             images = to_devices(examples.read(rows), self.mesh)
-            parts.append(
-                to_host(self._call(f"predict {batch_size}", predict, state, images, donate=False))
-            )
-        return np.concatenate(parts)[: len(examples)]
+            jax.block_until_ready(parts[-1:])  # read one batch ahead, and no further
+            parts.append(self._call(f"predict {batch_size}", predict, state, images, donate=False))
+        return np.concatenate(to_host(parts))[: len(examples)]
 
     def _call(
         self, name: str, function: Callable[..., Any], *inputs: Any, donate: bool = True
@@ -151,5 +150,6 @@ class Programs:
                     function, out_shardings=replicated(self.mesh), donate_argnums=(0,) * donate
                 )
                 with self.stopwatch.timing("compile"):
-                    self.compiled[name] = jitted.lower(*inputs).compile()
+                    options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+                    self.compiled[name] = jitted.lower(*inputs).compile(options)
             return self.compiled[name](*inputs)

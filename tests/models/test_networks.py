@@ -10,6 +10,7 @@ from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network, train_forward
 from cljax.models.resnet import ResNet
 from cljax.models.smoothing import gaussian_blur
+from cljax.models.winograd import winograd_conv
 
 KEY = jax.random.key(0)
 
@@ -47,9 +48,14 @@ def test_the_mlp_and_the_projection_head_have_their_published_sizes():
         ((2, 3), (1, 2), "VALID"),
     ],
 )
-def test_conv_as_matmul_and_its_gradients_equal_lax(size, strides, padding):
+@pytest.mark.parametrize("channels", [3, 16])
+def test_conv_as_matmul_and_its_gradients_equal_lax(size, strides, padding, channels):
     random = np.random.default_rng(0)
-    images, kernel = random.normal(size=(2, 7, 6, 3)), random.normal(size=(*size, 3, 4))
+    images, kernel = (
+        random.normal(size=(2, 7, 6, channels)),
+        random.normal(size=(*size, channels, 4)),
+    )
+    kernel /= channels
 
     def with_gradients(convolve):
         def apply(images, kernel):
@@ -61,6 +67,31 @@ def test_conv_as_matmul_and_its_gradients_equal_lax(size, strides, padding):
 
     expected = with_gradients(jax.lax.conv_general_dilated)
     chex.assert_trees_all_close(with_gradients(conv_as_matmul), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sides", "padding"),
+    [((8, 8), [(1, 1), (1, 1)]), ((7, 10), [(0, -1), (0, -2)]), ((1, 2), [(1, 1), (1, 1)])],
+)
+def test_winograd_and_its_gradients_equal_sums_of_shifted_maps(sides, padding):
+    random = np.random.default_rng(0)
+    maps, kernel = random.normal(size=(2, *sides, 5)), random.normal(size=(3, 3, 5, 4))
+    outputs, pull_back = jax.vjp(jax.jit(lambda *x: winograd_conv(*x, padding)), maps, kernel)
+    delta = random.normal(size=outputs.shape)
+
+    border = padding[0][0]
+    padded = np.pad(maps, [(0, 0), (border, border), (border, border), (0, 0)])
+    height, width = (side + sum(pad) - 2 for side, pad in zip(sides, padding, strict=True))
+    expected, by_maps, by_kernel = 0, np.zeros_like(padded), np.zeros_like(kernel)
+    for i, j in np.ndindex(3, 3):
+        window = np.s_[:, i : i + height, j : j + width]
+        expected += padded[window] @ kernel[i, j]
+        by_maps[window] += delta @ kernel[i, j].T
+        by_kernel[i, j] = np.einsum("bhwc,bhwd->cd", padded[window], delta)
+    by_maps = by_maps[:, border : border + sides[0], border : border + sides[1]]
+    actual = outputs, *pull_back(delta.astype(np.float32))
+    for ours, exact in zip(actual, (expected, by_maps, by_kernel), strict=True):
+        np.testing.assert_allclose(ours, exact, atol=3e-5 * exact.std())
 
 
 def test_batch_norm_takes_its_statistics_from_the_real_rows():

@@ -7,9 +7,11 @@ import sys
 import jax
 import numpy as np
 import pytest
+import threadpoolctl
 from support import tiny_config
 
 import cljax
+from cljax.core import Stage
 from cljax.training.devices import to_devices
 from cljax.training.experiment import prepare
 from cljax.training.loop import Loop, Position
@@ -38,6 +40,47 @@ def test_a_chunk_donates_its_state_and_moves_nothing_to_or_from_the_host(digits,
     loop = Loop(programs, experiment.config, experiment.lessons, programs.init())
     list(loop.learn(experiment.lessons[0], Position()))
     assert len(guarded) == 2
+
+
+def test_lapack_has_one_thread_during_a_chunk_and_its_own_again_after(digits):
+    def most_threads():
+        pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+        return np.float32(max(pool["num_threads"] for pool in pools))
+
+    def step(state, batch, key):
+        return state, {"threads": jax.pure_callback(most_threads, np.float32(0))}
+
+    experiment = prepare(tiny_config("sgd", digits, {"run.devices": 1}))
+    programs, stages = experiment.programs, (Stage("count", 1, step),)
+    programs.method = programs.method.replace(stages=lambda task: stages)
+    loop = Loop(programs, experiment.config, experiment.lessons, programs.init())
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        chunk = next(loop.learn(experiment.lessons[0], Position()))
+        assert (chunk.metrics["threads"].tolist(), most_threads()) == ([1], 2)
+
+
+_FAULTS_OF_A_SECOND_CALL = """
+import resource, sys
+from cljax.allocator import keep_freed_memory
+if sys.argv[1] == "keep":
+    keep_freed_memory()
+import jax
+work = jax.jit(lambda column: ((column @ column.T) @ column).sum())  # 100 MB in between
+column = jax.numpy.ones((5000, 8))
+for _ in range(6):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    work(column).block_until_ready()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or jax.default_backend() != "cpu", reason="glibc's")
+def test_kept_memory_spares_a_call_the_page_faults_of_its_temporaries():
+    def faults(mode):
+        command = [sys.executable, "-c", _FAULTS_OF_A_SECOND_CALL, mode]
+        return min(map(int, subprocess.check_output(command).split()))
+
+    assert 2 * faults("keep") < faults("free")
 
 
 def test_profiling_writes_a_trace_for_each_stage(digits, tmp_path):

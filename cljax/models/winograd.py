@@ -1,0 +1,56 @@
+"""A 3×3 convolution with a quarter of the multiplications: F(4×4, 3×3) of Lavin and Gray (2016).
+
+Each 6×6 tile d of the input gives 4×4 outputs Aᵀ[(G k Gᵀ) ⊙ (Bᵀ d B)]A. Summed over the input
+channels, the product in the middle is 36 matrix products.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_KERNEL, _OUTPUT, _TILE = 3, 4, 6
+# In float32 these round about three times less than the usual 0, ±1, ±2 (Barabasz et al., 2020).
+_POINTS = (0, 1, -1, 0.5, -2)
+
+
+def _evaluation(coefficients: int) -> np.ndarray:
+    """Maps a polynomial's coefficients to its values at the points and at infinity."""
+    return np.vstack([np.vander(_POINTS, coefficients, increasing=True), np.eye(coefficients)[-1]])
+
+
+def _along_both_axes(matrix: np.ndarray, values: jax.Array) -> jax.Array:
+    """Returns M v Mᵀ over the first two axes of `values`."""
+    flat = np.kron(matrix, matrix).astype(np.float32) @ values.reshape(len(values) ** 2, -1)
+    return flat.reshape(len(matrix), len(matrix), *values.shape[2:])
+
+
+def _tiles(maps: jax.Array) -> jax.Array:
+    """Cuts [B, 4(R + 1), 4(S + 1), C] into overlapping tiles [6, 6, B, R, S, C]."""
+    size, height, width, channels = maps.shape
+    blocks = maps.reshape(size, height // _OUTPUT, _OUTPUT, width // _OUTPUT, _OUTPUT, channels)
+    blocks, overlap = blocks.transpose(2, 4, 0, 1, 3, 5), _TILE - _OUTPUT
+    # Two joins, rather than 36 slices, keep the gradient cheap too.
+    blocks = jnp.concatenate([blocks[:, :, :, :-1], blocks[:overlap, :, :, 1:]], axis=0)
+    return jnp.concatenate([blocks[:, :, :, :, :-1], blocks[:, :overlap, :, :, 1:]], axis=1)
+
+
+def winograd_conv(
+    maps: jax.Array, kernel: jax.Array, padding: Sequence[Sequence[int]]
+) -> jax.Array:
+    """Convolves float32 [B, H, W, C] with [3, 3, C, D] at stride 1. Negative padding crops."""
+    widths, sides = [], []
+    for side, (before, after) in zip(maps.shape[1:3], padding, strict=True):
+        sides.append(before + side + after - _KERNEL + 1)
+        padded_side = (-(-sides[-1] // _OUTPUT) + 1) * _OUTPUT
+        widths.append((before, padded_side - before - side, 0))
+    tiles = _tiles(jax.lax.pad(maps, np.float32(0), [(0, 0, 0), *widths, (0, 0, 0)]))
+    size, rows, columns, channels = tiles.shape[2:]
+
+    tiles = _along_both_axes(np.linalg.inv(_evaluation(_TILE)).T, tiles)
+    kernel = _along_both_axes(_evaluation(_KERNEL), kernel)
+    products = tiles.reshape(_TILE**2, -1, channels) @ kernel.reshape(_TILE**2, channels, -1)
+    products = products.reshape(_TILE, _TILE, size, rows, columns, -1)
+    outputs = _along_both_axes(_evaluation(_OUTPUT).T, products).transpose(2, 3, 0, 4, 1, 5)
+    return outputs.reshape(size, rows * _OUTPUT, columns * _OUTPUT, -1)[:, : sides[0], : sides[1]]
