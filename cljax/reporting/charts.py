@@ -115,5 +115,6 @@ def _draw_series(axes: Axes, chart: Chart, index: int, x: np.ndarray, colour: st
 def save(figure: Figure, kind: str) -> bytes:
     file = io.BytesIO()
     undated = {"Date" if kind == "svg" else "CreationDate": None}  # the same runs, the same bytes
-    figure.savefig(file, format=kind, bbox_inches="tight", metadata=undated)
+    box = figure.get_tightbbox().padded(0.1)  # "tight" would draw the whole figure once more
+    figure.savefig(file, format=kind, bbox_inches=box, metadata=undated)
     return file.getvalue()
