@@ -3,7 +3,6 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 # Set before JAX is imported, and inherited by the commands that tests start. Most of the suite's
@@ -28,18 +27,10 @@ def private_cache():
 
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
-    """An .npz of 14×14 digits 0 to 3, with 30, 24, 18 and 13 training images and 10 test images."""
-    from cljax.data.sources import bundled
+    from support import write_digits
 
-    arrays = {}
-    with np.load(bundled("mnist_sample.npz")) as sample:
-        for part, counts in (("train", (30, 24, 18, 13)), ("test", (10,) * 4)):
-            labels = sample[f"y_{part}"]
-            rows = np.concatenate([np.flatnonzero(labels == d)[:n] for d, n in enumerate(counts)])
-            arrays[f"x_{part}"] = sample[f"x_{part}"][rows, ::2, ::2]
-            arrays[f"y_{part}"] = labels[rows]
     path = tmp_path_factory.mktemp("data") / "digits.npz"
-    np.savez(path, **arrays)
+    write_digits(path)
     return path
 
 

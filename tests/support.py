@@ -9,6 +9,7 @@ from cljax.config.catalog import METHODS
 from cljax.config.loading import with_overrides
 from cljax.config.schema import flatten
 from cljax.core import Batch
+from cljax.data.sources import bundled
 
 # Every built-in method. A wrapper is "base+wrapper", over its default base and the papers' others.
 ALL_METHODS = [
@@ -39,6 +40,18 @@ _TINY = {
     "method.classifier_epochs": 1,
     "run.log_steps": 4,
 }
+
+
+def write_digits(path):
+    """An .npz of 14×14 digits 0 to 3, with 30, 24, 18 and 13 training images and 10 test images."""
+    arrays = {}
+    with np.load(bundled("mnist_sample.npz")) as sample:
+        for part, counts in (("train", (30, 24, 18, 13)), ("test", (10,) * 4)):
+            labels = sample[f"y_{part}"]
+            rows = np.concatenate([np.flatnonzero(labels == d)[:n] for d, n in enumerate(counts)])
+            arrays[f"x_{part}"] = sample[f"x_{part}"][rows, ::2, ::2]
+            arrays[f"y_{part}"] = labels[rows]
+    np.savez(path, **arrays)
 
 
 def tiny_config(method, source, overrides=None):
