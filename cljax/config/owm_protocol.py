@@ -21,11 +21,13 @@ DISJOINT_MNIST = {
     "run.eval_batch_size": 1000,
 }
 _MNIST = NARROW | {"train.epochs": 3.0, "method.pretext_epochs": 2.0, "method.smoothing_epochs": 1}
+# The blur slows learning, so that on OWM's budget the last classes are never predicted.
+_S2C2IL_SAMPLE = {"train.epochs": 5.0, "train.learning_rate": 0.03, "method.smoothing_epochs": 2}
 _CIFAR10_CURRICULUM = {"method.sigma": 1.0, "method.sigma_ratio": 0.9}
 # Two fifths of the papers' 25 epochs, at a rate chosen on validation data.
 _SMALL_BUDGET = {
     "train.epochs": 10.0,
-    "train.learning_rate": 0.05,
+    "train.learning_rate": 0.03,
     "method.smoothing_epochs": 4,
     "method.pretext_epochs": 4.0,
 }
@@ -37,7 +39,8 @@ def settings(method: str, benchmark: str) -> dict[str, Any]:
     full = common | _FULL | (_S2C2IL if is_s2c2il else {})
     match benchmark:
         case "sample":
-            return common | _MNIST | {"scenario.kind": "split"}
+            budget = _S2C2IL_SAMPLE if is_s2c2il else {}
+            return common | _MNIST | budget | {"scenario.kind": "split"}
         case "split_mnist" | "rot_mnist" | "perm_mnist" | "mnist360":
             return common | _MNIST | ({"train.epochs": 1.0} if benchmark == "mnist360" else {})
         case "disjoint_mnist" if is_s2c2il:  # the pretext needs convolutions
