@@ -22,7 +22,7 @@ def _evaluation(coefficients: int) -> np.ndarray:
 
 def _along_both_axes(matrix: np.ndarray, values: jax.Array) -> jax.Array:
     """Returns M v Mᵀ over the first two axes of `values`."""
-    flat = np.kron(matrix, matrix).astype(np.float32) @ values.reshape(len(values) ** 2, -1)
+    flat = jnp.float32(np.kron(matrix, matrix)) @ values.reshape(len(values) ** 2, -1)
     return flat.reshape(len(matrix), len(matrix), *values.shape[2:])
 
 
