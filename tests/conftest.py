@@ -25,6 +25,14 @@ def private_cache():
         yield
 
 
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test that computes enough for optimised programs to pay."""
+    from cljax.training.programs import _CPU_OPTIONS
+
+    monkeypatch.setitem(_CPU_OPTIONS, "xla_backend_optimization_level", 3)
+
+
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     from support import write_digits

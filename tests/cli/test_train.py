@@ -317,6 +317,7 @@ def test_help_and_list_import_no_jax():
     assert out.endswith("False\n")
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_main_command_reaches_78_percent_on_the_bundled_sample(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, out, err = call("--config", ROOT / "configs" / "tarc.py")

@@ -194,6 +194,7 @@ def test_a_trained_method_starts_from_pretrained_weights(from_hub, photos, tmp_p
     assert (kernel != expected).any()
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_walk_through_in_the_docs(from_hub, tmp_path, monkeypatch, capsys):
     from_hub("timm/resnet50.a1_in1k")
     page = (ROOT / "docs/your-images.md").read_text(encoding="utf-8")
