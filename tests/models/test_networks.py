@@ -55,7 +55,7 @@ def test_conv_as_matmul_and_its_gradients_equal_lax(size, strides, padding, chan
         random.normal(size=(2, 7, 6, channels)),
         random.normal(size=(*size, channels, 4)),
     )
-    kernel /= channels
+    kernel *= 3 / channels  # outputs of about one size, for one tolerance
 
     def with_gradients(convolve):
         def apply(images, kernel):
