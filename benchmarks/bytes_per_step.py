@@ -17,7 +17,7 @@ import cljax
 from cljax.config import resolve
 from cljax.core import Stage
 from cljax.data.tasks import DataSpec
-from cljax.methods.build import build_method
+from cljax.experiment.methods import build_method
 from cljax.reporting.tables import table
 from cljax.training.collectives import Collective, collectives
 from cljax.training.devices import make_mesh, replicated

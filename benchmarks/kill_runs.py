@@ -45,7 +45,7 @@ PHASES = ("starting", "saving", "training")
 
 # Children are forked from a server that has imported JAX but not started it.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["cljax.training.run", "matplotlib.figure"])
+_CONTEXT.set_forkserver_preload(["cljax.experiment.run", "matplotlib.figure"])
 
 
 def write_digits(path: Path) -> None:
@@ -62,7 +62,7 @@ def write_digits(path: Path) -> None:
 
 def train(method: str, source: Path, workdir: Path, phases: Connection) -> None:
     """The child: an ordinary run that reports when each save begins and ends."""
-    from cljax.training.checkpoints import Checkpoints
+    from cljax.experiment.checkpoints import Checkpoints
 
     gc.freeze()  # a collection would copy all the pages that are shared with the server
     os.dup2(os.open(f"{workdir}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)

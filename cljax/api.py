@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ml_collections import ConfigDict
 
 from cljax.config import load_config, resolve
-from cljax.storage import absolute
-from cljax.training.run_folder import RunFolder, default_workdir
+from cljax.experiment.run_folder import RunFolder, default_workdir
+from cljax.io.storage import absolute
 
 if TYPE_CHECKING:
     from cljax.learner.model import Model
@@ -30,7 +30,7 @@ def train(
     folder = RunFolder(workdir or default_workdir(config))
     if results := folder.finished_results(config):
         return results
-    from cljax.training.run import run
+    from cljax.experiment.run import run
 
     return run(config, folder)
 

@@ -16,7 +16,7 @@ from cljax import cli
 PATIENCE_SECONDS = 900
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["cljax.training.run", "matplotlib.figure", "pytest"])
+_CONTEXT.set_forkserver_preload(["cljax.experiment.run", "matplotlib.figure", "pytest"])
 
 
 def _set_up(devices, environment):

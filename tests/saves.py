@@ -7,8 +7,8 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 from support import tiny_config
 
-from cljax.training.checkpoints import Checkpoints
-from cljax.training.run_folder import RunFolder
+from cljax.experiment.checkpoints import Checkpoints
+from cljax.experiment.run_folder import RunFolder
 
 
 def comparable_config(method, source, overrides):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cljax.keys import addressed_key
+from cljax.backends.keys import addressed_key
 
 COUNT = 2**16
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from benchmarks.speed.matrix_rate import best_rate, matrix_side
 from benchmarks.speed.work import serve
-from cljax.allocator import keep_freed_memory
+from cljax.backends.allocator import keep_freed_memory
 
 _COMPILATION_EVENT = "/jax/core/compile/backend_compile_duration"
 
@@ -36,7 +36,7 @@ def learn(spec: str, overrides: dict[str, Any], repeats: int, every_task: bool) 
     Its images are then on the device, as the peers' are, and everything has been compiled.
     """
     from cljax.config import load_config, resolve
-    from cljax.training.experiment import prepare
+    from cljax.experiment.experiment import prepare
     from cljax.training.loop import Loop, Position
 
     events: list[str] = []

@@ -7,8 +7,8 @@ import numpy as np
 
 from cljax.analysis.result import Plot, Request, Result, Unsuited
 from cljax.analysis.subject import Subject, sample
+from cljax.backends.randomness import generator
 from cljax.core import PyTree
-from cljax.randomness import generator
 from cljax.training.devices import to_devices, to_host
 
 SIGMAS = (0.0, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import ndimage
 
-from cljax.randomness import generator
+from cljax.backends.randomness import generator
 
 Random = np.random.Generator
 # `(images [N, H, W, C] in [0, 1], strength, random) -> images`. Lengths are in 32nds of a side.

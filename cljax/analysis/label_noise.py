@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 from cljax.analysis.result import Plot, Request, Result
 from cljax.analysis.subject import Subject, sample
-from cljax.randomness import generator
+from cljax.backends.randomness import generator
 
 RATES = (0.0, 0.2, 0.4, 0.6, 0.8)
 # Fixed, so that nothing is chosen on the images that score the probe.

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from cljax.storage import FORMAT_VERSION
+from cljax.io.storage import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

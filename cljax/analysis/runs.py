@@ -12,8 +12,8 @@ from etils import epath
 from cljax.analysis.catalog import ANALYSES
 from cljax.analysis.result import Request, Result, Unsuited
 from cljax.errors import UserError, first_line, unknown
-from cljax.storage import absolute, read_json, write_bytes, write_failure, write_json
-from cljax.training.run_folder import RunFolder
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import absolute, read_json, write_bytes, write_failure, write_json
 
 if TYPE_CHECKING:
     from cljax.analysis.subject import Loader

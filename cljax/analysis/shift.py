@@ -4,8 +4,8 @@ import numpy as np
 
 from cljax.analysis.result import Plot, Request, Result, Unsuited
 from cljax.analysis.subject import Subject, sample
+from cljax.backends.randomness import generator
 from cljax.data.examples import Examples
-from cljax.randomness import generator
 
 DIRECTIONS = {"Horizontal": (0, 1), "Vertical": (1, 0), "Diagonal": (1, 1)}
 _STEPS, _STEPS_PER_SIDE = 4, 32

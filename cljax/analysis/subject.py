@@ -11,6 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from cljax.analysis.backbone import Backbone
+from cljax.backends.randomness import generator
 from cljax.config.checks import identity
 from cljax.core import State
 from cljax.data.dataset import Dataset, load_dataset
@@ -18,13 +19,12 @@ from cljax.data.examples import Examples, concatenate
 from cljax.data.scenarios import make_tasks
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import CljaxError, UserError, first_line
-from cljax.randomness import generator
-from cljax.storage import read_json
-from cljax.training.checkpoints import Checkpoints, load_state
+from cljax.experiment.checkpoints import Checkpoints, load_state
+from cljax.experiment.experiment import make_programs, make_spec, wanted_format
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import read_json
 from cljax.training.devices import to_host
-from cljax.training.experiment import make_programs, make_spec, wanted_format
 from cljax.training.programs import Programs
-from cljax.training.run_folder import RunFolder
 
 
 def sample(examples: Examples, most: int | None) -> Examples:

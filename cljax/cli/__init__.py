@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 import cljax
-from cljax.allocator import keep_freed_memory
+from cljax.backends.allocator import keep_freed_memory
 from cljax.cli import analyze, learner, listing, report, sweep, train
 from cljax.cli.arguments import Parser, split_overrides
 from cljax.errors import CljaxError, UserError, unknown
-from cljax.storage import cache_dir
+from cljax.io.storage import cache_dir
 
 
 def main(argv: Sequence[str] | None = None) -> int:

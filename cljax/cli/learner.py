@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 from cljax.api import learn, load
+from cljax.io.storage import absolute, write_bytes
 from cljax.reporting.predictions import write_predictions
 from cljax.reporting.tables import some_of, table
-from cljax.storage import absolute, write_bytes
 
 _DATA_HELP = "a folder with a folder for each class, a CSV of paths and labels, .npz or Parquet"
 

@@ -98,10 +98,10 @@ def _state(job: "Job") -> str:
 
 
 def _summary(jobs: Sequence["Job"]) -> str:
+    from cljax.io.storage import read_json
     from cljax.reporting.groups import make_sections
     from cljax.reporting.runs import make_run
     from cljax.reporting.summaries import short_summary
-    from cljax.storage import read_json
 
     runs = [make_run(job.name, job.folder.path, read_json(job.folder.results)) for job in jobs]
     return "\n\n".join(map(short_summary, make_sections(runs)[0]))

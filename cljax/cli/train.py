@@ -6,9 +6,9 @@ from typing import Any
 
 from cljax.api import train
 from cljax.config import load_config, resolve
+from cljax.experiment.run_folder import default_workdir
 from cljax.reporting.tables import results_table
 from cljax.training.hosts import Cluster, joined
-from cljax.training.run_folder import default_workdir
 
 
 def add_commands(commands: Any) -> None:

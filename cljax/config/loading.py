@@ -14,7 +14,7 @@ from cljax.config.catalog import METHODS
 from cljax.config.checks import known_fields, runs_users_code
 from cljax.config.schema import flatten, nest
 from cljax.errors import UserError, first_line, unknown
-from cljax.plugins import import_file
+from cljax.io.plugins import import_file
 
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:

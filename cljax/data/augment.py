@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from cljax.fusion import computed_once
+from cljax.backends.fusion import computed_once
 
 _LEAST_AREA = 0.08
 _CROP_LOG_ASPECT = math.log(4 / 3)

@@ -21,7 +21,7 @@ from cljax.data.images import ImageFormat, UnreadableImage, check_header, choose
 from cljax.data.readers import Item, Split, check_class_count, natural_order
 from cljax.data.sources import reading
 from cljax.errors import CljaxError, UserError
-from cljax.storage import cache_dir
+from cljax.io.storage import cache_dir
 
 _DECODER_VERSION = 1  # raise it whenever the same files would give other pixels or labels
 _ITEMS_AT_ONCE = 256

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
+from cljax.backends.randomness import generator
 from cljax.data.examples import Examples
 from cljax.data.rotation import move_pixels, rotation_map
 from cljax.data.tasks import Task
 from cljax.errors import UserError
-from cljax.randomness import generator
 
 DIGITS = 9  # a turned 9 would be a 6
 ROUNDS = 6

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from cljax.backends.randomness import generator
 from cljax.data.examples import Examples
 from cljax.data.mnist360 import DIGITS, mnist360_task
 from cljax.data.rotation import move_pixels, rotation_map
 from cljax.data.tasks import Task
 from cljax.errors import UserError, unknown
-from cljax.randomness import generator
 
 
 def make_tasks(

@@ -24,11 +24,11 @@ from cljax.data.readers import Split, check_class_count
 from cljax.data.sources import open_source
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import UserError
+from cljax.experiment.experiment import make_programs, make_spec, wanted_format
+from cljax.experiment.logs import progress_bar, show_chunk
+from cljax.io.storage import cache_dir, exclusive
 from cljax.learner.store import Call, Manifest, Store
-from cljax.storage import cache_dir, exclusive
 from cljax.training.devices import to_devices, to_host
-from cljax.training.experiment import make_programs, make_spec, wanted_format
-from cljax.training.logs import progress_bar, show_chunk
 from cljax.training.loop import Loop, Position
 from cljax.training.programs import Programs
 

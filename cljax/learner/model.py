@@ -21,12 +21,12 @@ from cljax.data.readers.folders import find_images
 from cljax.data.readers.npz import as_pixels
 from cljax.data.sources import open_source, reading
 from cljax.errors import UserError
-from cljax.evaluation.confusion import Evaluation, evaluate_predictions
+from cljax.experiment.experiment import make_programs
+from cljax.io.storage import absolute
 from cljax.learner import learning
+from cljax.learner.confusion import Evaluation, evaluate_predictions
 from cljax.learner.store import Call, Manifest, Store
-from cljax.storage import absolute
 from cljax.training.devices import to_host
-from cljax.training.experiment import make_programs
 from cljax.training.programs import Programs
 
 PathLike = os.PathLike[str] | str

@@ -19,9 +19,9 @@ from cljax.config import resolve
 from cljax.core import State
 from cljax.data.tasks import DataSpec
 from cljax.errors import CljaxError, UserError, first_line
-from cljax.storage import FORMAT_VERSION, read_json, write_bytes, write_json
-from cljax.training.checkpoints import Checkpoints, load_state, read_record, save_state
-from cljax.training.run_folder import RunFolder
+from cljax.experiment.checkpoints import Checkpoints, load_state, read_record, save_state
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import FORMAT_VERSION, read_json, write_bytes, write_json
 
 _OWN_NAMES = {"model.json", "states", "confusion.png"}
 

@@ -6,7 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from cljax.keys import hashed_bits
+from cljax.backends.keys import hashed_bits
 
 _LARGEST_SHARE_HELD_OUT = 0.25
 

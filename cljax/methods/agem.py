@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import optax
 
 from cljax.core import PyTree, State
-from cljax.methods.replay import replay_rule
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Supervised, supervised
 from cljax.models.network import train_forward
 from cljax.objectives import cross_entropy
-from cljax.sharding import shard_rows
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.supervised import Supervised, supervised
 
 
 def agem(setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32) -> Supervised:

@@ -13,10 +13,10 @@ from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.class_statistics import ClassStatistics
 from cljax.memory.held_out import HeldOut, content_priorities
-from cljax.methods.setup import Setup
 from cljax.models.network import eval_forward
 from cljax.models.patch_features import PatchBank
 from cljax.objectives.contrastive import unit_rows
+from cljax.steps.setup import Setup
 
 # Ridge outputs lie near 0 and 1, so these reach from hardly sure to certain.
 _TEMPERATURES = (0.01, 1.0, 41)

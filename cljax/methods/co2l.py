@@ -7,12 +7,12 @@ from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import contrastive_view, to_float
 from cljax.memory.teacher import Teacher, renew_teacher
 from cljax.methods.adam import adam_step, with_adam
-from cljax.methods.contrastive import embed_views, with_projection_head
-from cljax.methods.features import LinearClassifier, features_of
-from cljax.methods.replay import replay_rule
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import with_replay
 from cljax.objectives.distillation import asymmetric_supcon_loss, relation_distillation
+from cljax.steps.contrastive import embed_views, with_projection_head
+from cljax.steps.features import LinearClassifier, features_of
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import with_replay
 
 
 def co2l(

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from cljax.core import State
-from cljax.methods.replay import replay_rule
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Forward, Replay, Supervised, supervised
 from cljax.objectives import cross_entropy, masked_mean
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Replay, Supervised, supervised
 
 
 def der(

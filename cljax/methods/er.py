@@ -1,8 +1,8 @@
 """Experience replay (Ratcliff, 1990; Riemer et al., 2019)."""
 
-from cljax.methods.replay import replay_rule
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Supervised, supervised
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Supervised, supervised
 
 
 def er(

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from cljax.core import State
-from cljax.methods.replay import replay_rule
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Forward, Supervised, supervised
 from cljax.objectives.classification import among, cross_entropy
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Supervised, supervised
 
 
 def er_ace(setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32) -> Supervised:

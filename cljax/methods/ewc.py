@@ -6,8 +6,8 @@ import optax
 
 from cljax.core import PyTree, State
 from cljax.methods.oewc import fisher_rule
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Supervised, supervised
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Supervised, supervised
 
 
 def ewc(setup: Setup, ewc_lambda: float = 0.7) -> Supervised:

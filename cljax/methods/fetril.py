@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from cljax.core import Batch, Method, State
-from cljax.methods.features import LinearClassifier, empty_prototypes, features_of, prototype_stage
-from cljax.methods.setup import Setup
 from cljax.methods.sgd import sgd
 from cljax.objectives.classification import among
 from cljax.objectives.contrastive import unit_rows
+from cljax.steps.features import LinearClassifier, empty_prototypes, features_of, prototype_stage
+from cljax.steps.setup import Setup
 
 
 def translated(

@@ -10,12 +10,12 @@ from cljax.core import Method, PyTree, State
 from cljax.memory import Reservoir
 from cljax.memory.herding import UNRANKED, herding_ranks
 from cljax.memory.teacher import Teacher, renew_teacher
-from cljax.methods.features import empty_prototypes, features_of, in_batches
-from cljax.methods.replay import empty_buffer, filling_stage
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Forward, Rule, supervised
 from cljax.objectives import masked_mean
 from cljax.objectives.contrastive import unit_rows
+from cljax.steps.features import empty_prototypes, features_of, in_batches
+from cljax.steps.replay import empty_buffer, filling_stage
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Rule, supervised
 
 # Cosines lie close together. This scale changes no prediction, only its confidence.
 _SHARPNESS = 20.0

@@ -4,10 +4,10 @@ import jax
 
 from cljax.core import PyTree, State
 from cljax.memory.teacher import Teacher, renew_teacher
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Forward, Rule, Supervised, supervised
 from cljax.objectives.classification import among, cross_entropy
 from cljax.objectives.distillation import logit_distillation
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Rule, Supervised, supervised
 
 
 def lwf(

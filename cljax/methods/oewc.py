@@ -9,10 +9,10 @@ import optax
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.fisher import fisher_sum
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Rule, Supervised, supervised
 from cljax.models.network import eval_forward
 from cljax.objectives import quadratic_penalty
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Rule, Supervised, supervised
 
 
 def oewc(setup: Setup, ewc_lambda: float = 0.7, ewc_decay: float = 1.0) -> Supervised:

@@ -14,11 +14,11 @@ from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
 from cljax.memory.projection import layer_name, mean_rows, orthogonal_projection, projector_sizes
-from cljax.methods.setup import Setup
 from cljax.models.mlp import MLP
 from cljax.models.network import eval_forward, init_network, train_forward
 from cljax.models.taps import LayerPath, PerLayer, tap_layers, zero_offsets
 from cljax.objectives import cross_entropy, masked_mean
+from cljax.steps.setup import Setup
 
 # A step or a save holds the projectors, their successors, and a copy on its way to the disk.
 _COPIES_IN_MEMORY = 3

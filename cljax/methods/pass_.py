@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.memory.teacher import Teacher, renew_teacher
 from cljax.methods.adam import adam_step, with_adam
-from cljax.methods.features import empty_prototypes, prototype_stage
-from cljax.methods.setup import Setup
 from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
 from cljax.objectives.classification import among, cross_entropy
 from cljax.objectives.distillation import feature_distillation
+from cljax.steps.features import empty_prototypes, prototype_stage
+from cljax.steps.setup import Setup
 
 _HEADS = ("class", "turn1", "turn2", "turn3")
 

@@ -9,15 +9,15 @@ from cljax.core import PyTree, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
 from cljax.memory import Reservoir
-from cljax.methods.features import in_batches
-from cljax.methods.replay import replay_rule
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Forward, Supervised, mean_cross_entropy, supervised
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network
 from cljax.models.taps import PerLayer, tap_layers
 from cljax.objectives import masked_mean
-from cljax.sharding import shard_rows
+from cljax.steps.features import in_batches
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.supervised import Forward, Supervised, mean_cross_entropy, supervised
 
 _ROUNDING = 1e-4
 

@@ -9,12 +9,12 @@ import optax
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
-from cljax.methods import pretexts
-from cljax.methods.setup import Setup
 from cljax.models.convnet import ConvBlock, ConvNet
 from cljax.models.mlp import MLP
 from cljax.models.network import eval_forward, train_forward
 from cljax.objectives import norm_penalty, squared_penalty
+from cljax.steps import pretexts
+from cljax.steps.setup import Setup
 
 _MOMENTUM = 0.9
 

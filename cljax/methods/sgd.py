@@ -1,7 +1,7 @@
 """The two bounds: no protection against forgetting, and no need for any."""
 
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Rule, Supervised, supervised
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Rule, Supervised, supervised
 
 
 def sgd(setup: Setup) -> Supervised:

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import optax
 
 from cljax.core import PyTree, State
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Forward, Rule, Supervised, supervised
 from cljax.objectives import quadratic_penalty
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Rule, Supervised, supervised
 
 
 def si(setup: Setup, si_c: float = 1.0, si_xi: float = 1.0) -> Supervised:

@@ -4,10 +4,10 @@ import jax
 
 from cljax.core import Batch, Method, Stage, State
 from cljax.methods.adam import with_adam
-from cljax.methods.contrastive import contrastive_step, with_projection_head
-from cljax.methods.features import LinearClassifier, features_of
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Rule
+from cljax.steps.contrastive import contrastive_step, with_projection_head
+from cljax.steps.features import LinearClassifier, features_of
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Rule
 
 
 def simclr(

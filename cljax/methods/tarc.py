@@ -7,10 +7,10 @@ import jax
 from cljax.core import Method, Stage, State
 from cljax.errors import UserError, unknown
 from cljax.methods.adam import with_adam
-from cljax.methods.auxiliaries import with_auxiliary
-from cljax.methods.contrastive import contrastive_step, with_projection_head
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Supervised, supervised, supervised_step
+from cljax.steps.auxiliaries import with_auxiliary
+from cljax.steps.contrastive import contrastive_step, with_projection_head
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Supervised, supervised, supervised_step
 
 _CONTRASTS = ("supcon", "simclr")
 

@@ -8,8 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cljax.keys import hashed_bits
-from cljax.models.winograd import winograd_conv
+from cljax.backends.keys import hashed_bits
+from cljax.backends.winograd import winograd_conv
 
 # PyTorch's default for weights, with which both papers trained.
 fan_in_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")

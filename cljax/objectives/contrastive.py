@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cljax.fusion import computed_once
+from cljax.backends.fusion import computed_once
 from cljax.objectives.classification import masked_mean
 
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cljax.backends.keys import hashed_bits
 from cljax.core import PyTree
-from cljax.keys import hashed_bits
 from cljax.objectives.classification import cross_entropy
 
 

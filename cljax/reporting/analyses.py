@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from cljax.errors import UserError, first_line
+from cljax.io.storage import read_json
 from cljax.reporting.charts import Chart, Series, charts_of
 from cljax.reporting.formats import Cell, Table
 from cljax.reporting.groups import Group, Section, Spread, bucket
 from cljax.reporting.runs import LeftOut, Run
 from cljax.reporting.settings import describe, differing, key_of
 from cljax.reporting.summaries import NAME_HEADER, Matches, name_cells, published_value
-from cljax.storage import read_json
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from etils import epath
 
 import cljax
 from cljax.errors import UserError, first_line
+from cljax.io.storage import absolute, write_bytes
 from cljax.reporting import charts, formats, summaries
 from cljax.reporting.analyses import compare_analyses
 from cljax.reporting.formats import Table
@@ -22,7 +23,6 @@ from cljax.reporting.matrices import accuracy_charts, matrices_pdf, matrix_png
 from cljax.reporting.published import published_for
 from cljax.reporting.runs import LeftOut, find_runs
 from cljax.reporting.significance import comparisons
-from cljax.storage import absolute, write_bytes
 
 _FILES = "report_files"
 _WRITTEN = ".written"  # lists the files, so that the next report removes its own and no others

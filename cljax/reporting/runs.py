@@ -11,8 +11,8 @@ from etils import epath
 
 from cljax.config import resolve
 from cljax.errors import UserError, first_line
+from cljax.io.storage import is_remote, read_json
 from cljax.reporting.settings import Settings, settings_of
-from cljax.storage import is_remote, read_json
 
 FAILURE_FILE = "failure.txt"
 _INSIDE_A_RUN = ("analyses", "checkpoints", "tasks", "tensorboard")

@@ -16,11 +16,11 @@ from cljax.config.catalog import METHODS, method_fields
 from cljax.config.checks import known_fields, runs_users_code
 from cljax.config.schema import flatten, nest
 from cljax.errors import UserError, unknown
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import absolute
 from cljax.reporting.runs import run_folders
 from cljax.reporting.settings import changes, digest, idle_fields, key_of, method_names, settings_of
-from cljax.storage import absolute
 from cljax.sweeps.definition import Block, Sweep
-from cljax.training.run_folder import RunFolder
 
 VALIDATION_FRACTION = 0.1
 _MOST_POINTS = 100_000

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from cljax.api import train
 from cljax.errors import CljaxError, Interrupted, UserError, first_line
+from cljax.io.storage import write_bytes
 from cljax.reporting.groups import bucket
 from cljax.reporting.runs import FAILURE_FILE
 from cljax.reporting.settings import settings_of
-from cljax.storage import write_bytes
 from cljax.sweeps.plan import Job
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def one_by_one(group: Sequence[Job]) -> Iterator[Failure]:
 
 def together(group: Sequence[Job]) -> Iterator[Failure]:
     """After a failure each run goes on alone from its checkpoint, which shows whose it was."""
-    from cljax.training.seeds import run_together
+    from cljax.experiment.seeds import run_together
 
     logger.info("Training together: %s", ", ".join(job.name for job in group))
     try:

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from cljax.core import PyTree
 from cljax.errors import CljaxError, UserError
-from cljax.sharding import DATA_AXIS
+from cljax.steps.sharding import DATA_AXIS
 
 T = TypeVar("T")
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from cljax.backends.keys import addressed_key
+from cljax.backends.threads import one_blas_thread
 from cljax.core import Hook, Method, Metrics, PyTree, Stage, State
 from cljax.data.examples import Examples
-from cljax.keys import addressed_key
-from cljax.sharding import shard_rows
+from cljax.steps.sharding import shard_rows
 from cljax.training.devices import replicated, to_devices, to_host
 from cljax.training.feed import Window
 from cljax.training.stopwatch import Stopwatch
-from cljax.training.threads import one_blas_thread
 
 # XLA would leave half of an AVX-512 register unused. Narrower processors are not affected.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}

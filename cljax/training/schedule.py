@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from cljax.backends.randomness import generator
 from cljax.core import Stage
 from cljax.data.tasks import Task
-from cljax.randomness import generator
 
 
 @dataclasses.dataclass(frozen=True)

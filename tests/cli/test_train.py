@@ -21,10 +21,10 @@ from support import leaves
 import cljax
 from cljax.cli import main
 from cljax.config import resolve
-from cljax.evaluation import metrics
-from cljax.storage import absolute, exclusive
-from cljax.training import checkpoints, loop
-from cljax.training.experiment import prepare
+from cljax.experiment import checkpoints, metrics
+from cljax.experiment.experiment import prepare
+from cljax.io.storage import absolute, exclusive
+from cljax.training import loop
 
 ROOT = Path(__file__).parents[2]
 TINY = {

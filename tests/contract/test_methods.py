@@ -13,12 +13,13 @@ from saves import comparable_config
 from support import ALL_METHODS, leaves
 
 import cljax
+from cljax.backends.keys import addressed_key
 from cljax.errors import Interrupted
-from cljax.keys import addressed_key
-from cljax.training import experiment, loop, run
-from cljax.training.checkpoints import Checkpoints
+from cljax.experiment import experiment, run
+from cljax.experiment.checkpoints import Checkpoints
+from cljax.experiment.run_folder import RunFolder
+from cljax.training import loop
 from cljax.training.devices import to_devices
-from cljax.training.run_folder import RunFolder
 
 
 class WholeRun:

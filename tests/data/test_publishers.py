@@ -8,7 +8,7 @@ from published import load
 from cljax import UserError
 from cljax.data import cache, download
 from cljax.data.readers.publishers import LAYOUTS
-from cljax.storage import cache_dir
+from cljax.io.storage import cache_dir
 
 # Where torchvision, or unpacking the archive, puts the files.
 SUBFOLDERS = {

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cljax.evaluation import metrics
+from cljax.experiment import metrics
 
 MATRIX = [[90.0, 40, 30], [93, 88, 55], [70, 80, 95]]
 

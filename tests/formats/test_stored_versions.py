@@ -9,8 +9,8 @@ import pytest
 from saves import assert_equal_up_to_rounding, saved_arrays
 
 import cljax
-from cljax.storage import FORMAT_VERSION
-from cljax.training.run_folder import RunFolder
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import FORMAT_VERSION
 
 
 @pytest.fixture(autouse=True, params=range(1, FORMAT_VERSION + 1), ids="version{}".format)

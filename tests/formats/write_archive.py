@@ -19,7 +19,7 @@ from support import write_digits
 
 import cljax
 from cljax.errors import Interrupted
-from cljax.storage import FORMAT_VERSION
+from cljax.io.storage import FORMAT_VERSION
 
 METHODS = "er+tarc", "owm+s2c2il"
 

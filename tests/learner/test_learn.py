@@ -16,9 +16,9 @@ from support import ALL_METHODS, tiny_config
 
 import cljax
 from cljax.cli import main
+from cljax.io.storage import absolute, exclusive
 from cljax.models.pretrained import read_weights
 from cljax.reporting.predictions import write_predictions
-from cljax.storage import absolute, exclusive
 
 ROOT = Path(__file__).parents[2]
 NAMES = ["10", "NA", "=1+1", "猫, big"]

@@ -8,7 +8,7 @@ import cljax
 from cljax.config import resolve
 from cljax.config.benchmarks import BENCHMARKS
 from cljax.data.tasks import DataSpec
-from cljax.methods.build import build_method
+from cljax.experiment.methods import build_method
 from cljax.models.layers import dropout
 from cljax.models.smoothing import gaussian_blur, gaussian_kernel
 

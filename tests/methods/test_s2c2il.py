@@ -9,7 +9,7 @@ from support import leaves, make_batch, tiny_config
 import cljax
 from cljax.config import resolve
 from cljax.data.tasks import DataSpec
-from cljax.methods.build import build_method
+from cljax.experiment.methods import build_method
 from cljax.objectives import multi_head_loss, norm_penalty, squared_penalty, stochastic_labels
 
 SHAPE, KEY = (8, 8, 3), jax.random.key(0)

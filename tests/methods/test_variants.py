@@ -12,12 +12,12 @@ from support import OTHER_COMBINATIONS, leaves, tiny_config
 
 import cljax
 from cljax.data.augment import TILE_ORDERS, random_jigsaw
+from cljax.experiment.experiment import final_state, prepare
+from cljax.experiment.run_folder import RunFolder
 from cljax.methods import Rule, supervised
 from cljax.methods.averaging import with_turn_average, with_weight_average
 from cljax.methods.sgd import sgd
 from cljax.methods.tarc import tarc
-from cljax.training.experiment import final_state, prepare
-from cljax.training.run_folder import RunFolder
 
 
 def test_a_jigsaw_puts_the_quarters_in_the_order_that_it_reports():

@@ -4,13 +4,13 @@ import jax
 import numpy as np
 import pytest
 
+from cljax.backends.winograd import winograd_conv
 from cljax.models.heads import LinearHead, ProjectionHead
 from cljax.models.layers import batch_norm, conv_as_matmul, dropout, relu_pool
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network, train_forward
 from cljax.models.resnet import ResNet
 from cljax.models.smoothing import gaussian_blur
-from cljax.models.winograd import winograd_conv
 
 KEY = jax.random.key(0)
 

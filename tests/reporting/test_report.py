@@ -9,13 +9,13 @@ from written_runs import write_analysis, write_run
 
 import cljax
 from cljax.cli import main
+from cljax.io.storage import absolute
 from cljax.reporting import charts, page
 from cljax.reporting.analyses import compare_analyses
 from cljax.reporting.groups import make_sections
 from cljax.reporting.matrices import accuracy_charts
 from cljax.reporting.published import FIGURES
 from cljax.reporting.runs import find_runs
-from cljax.storage import absolute
 
 
 @pytest.fixture

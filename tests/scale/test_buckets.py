@@ -16,12 +16,12 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import RecordWriter
 
-from cljax import lease
 from cljax.errors import CljaxError, UserError
-from cljax.storage import _leases, absolute, exclusive, write_bytes
-from cljax.training.checkpoints import Checkpoints
-from cljax.training.logs import MetricsLog
-from cljax.training.run_folder import RunFolder
+from cljax.experiment.checkpoints import Checkpoints
+from cljax.experiment.logs import MetricsLog
+from cljax.experiment.run_folder import RunFolder
+from cljax.io import lease
+from cljax.io.storage import _leases, absolute, exclusive, write_bytes
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import pytest
 from saves import newest_checkpoint, saved_arrays, signal_after_save
 from support import tiny_config
 
-from cljax.storage import absolute, exclusive
+from cljax.io.storage import absolute, exclusive
 
 
 @pytest.fixture(scope="module")

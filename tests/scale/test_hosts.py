@@ -14,7 +14,7 @@ from saves import assert_equal_up_to_rounding, comparable_config, saved_arrays, 
 from support import tiny_config
 
 from cljax import cli
-from cljax.training import run
+from cljax.experiment import run
 from cljax.training.hosts import Cluster
 
 SHORT = {"train.max_steps": 4, "run.checkpoint_seconds": 0.0}

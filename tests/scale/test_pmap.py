@@ -10,7 +10,7 @@ from support import leaves
 
 from cljax.core import Batch
 from cljax.data.tasks import DataSpec
-from cljax.methods.build import build_method
+from cljax.experiment.methods import build_method
 
 DEVICES, ROWS = 2, 4
 

@@ -10,7 +10,7 @@ from support import ALL_METHODS, tiny_config
 
 from cljax.core import Batch
 from cljax.data.tasks import DataSpec
-from cljax.methods.build import build_method
+from cljax.experiment.methods import build_method
 
 _RANDOM = np.random.default_rng(0)
 BATCH = Batch(

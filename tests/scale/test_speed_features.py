@@ -12,8 +12,8 @@ from support import tiny_config
 
 import cljax
 from cljax.core import Stage
+from cljax.experiment.experiment import prepare
 from cljax.training.devices import to_devices
-from cljax.training.experiment import prepare
 from cljax.training.loop import Loop, Position
 
 
@@ -61,7 +61,7 @@ def test_lapack_has_one_thread_during_a_chunk_and_its_own_again_after(digits):
 
 _FAULTS_OF_A_SECOND_CALL = """
 import resource, sys
-from cljax.allocator import keep_freed_memory
+from cljax.backends.allocator import keep_freed_memory
 if sys.argv[1] == "keep":
     keep_freed_memory()
 import jax

@@ -9,10 +9,10 @@ import pytest
 import cljax
 from cljax.cli import main
 from cljax.errors import Interrupted
+from cljax.experiment.run_folder import RunFolder
 from cljax.sweeps import runner
 from cljax.sweeps.definition import Block, Sweep
 from cljax.sweeps.plan import plan
-from cljax.training.run_folder import RunFolder
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,12 @@ from support import tiny_config
 
 import cljax
 from cljax.errors import Interrupted
-from cljax.storage import read_json
+from cljax.experiment import seeds
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import read_json
 from cljax.sweeps import runner
 from cljax.sweeps.definition import Block, Sweep
 from cljax.sweeps.plan import plan
-from cljax.training import seeds
-from cljax.training.run_folder import RunFolder
 
 SEEDS = (3, 4)
 
@@ -52,7 +52,7 @@ def test_a_seed_that_diverges_is_named_and_the_other_finishes(digits, tmp_path):
     (tmp_path / "unlucky.py").write_text(
         "import jax, jax.numpy as jnp\n"
         "from cljax.methods import Rule, supervised\n"
-        "from cljax.keys import addressed_key\n"
+        "from cljax.backends.keys import addressed_key\n"
         "def unlucky(setup):\n"
         "    method = supervised(setup, Rule(penalty=lambda state, _: state.memory['luck']))\n"
         "    def init(key):\n"

@@ -13,7 +13,7 @@ from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import scalar
 
-from cljax.storage import append_bytes
+from cljax.io.storage import append_bytes
 
 
 class EventFile:

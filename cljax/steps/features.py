@@ -9,10 +9,10 @@ import optax
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.prototypes import Prototypes
-from cljax.methods.setup import Setup
 from cljax.models.network import eval_forward, init_network
 from cljax.objectives.classification import among
 from cljax.objectives.contrastive import unit_rows
+from cljax.steps.setup import Setup
 
 # `(state, batch, key) -> features [N, D], labels [N], weights [N]`.
 WeightedRows = Callable[[State, Batch, jax.Array], tuple[jax.Array, ...]]

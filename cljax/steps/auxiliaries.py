@@ -7,13 +7,13 @@ import jax
 
 from cljax.data.augment import TILE_ORDERS, contrastive_view, random_jigsaw, random_turns
 from cljax.errors import UserError, unknown
-from cljax.methods.contrastive import embed_views
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Auxiliary, Forward
 from cljax.models.heads import LinearHead
 from cljax.models.network import with_heads
 from cljax.objectives import supcon_loss
 from cljax.objectives.classification import multi_objective
+from cljax.steps.contrastive import embed_views
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Auxiliary, Forward
 
 
 def with_auxiliary(

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from cljax.config.checks import identity, resolve
 from cljax.errors import UserError
-from cljax.storage import absolute, read_json
+from cljax.io.storage import absolute, read_json
 
 _DIFFERENCES_SHOWN = 4
 

@@ -11,10 +11,10 @@ import numpy as np
 
 import cljax
 from cljax.core import State
-from cljax.evaluation import metrics
-from cljax.storage import FORMAT_VERSION
+from cljax.experiment import metrics
+from cljax.experiment.experiment import Experiment
+from cljax.io.storage import FORMAT_VERSION
 from cljax.training.devices import describe_mesh
-from cljax.training.experiment import Experiment
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from cljax.core import State
 from cljax.errors import Diverged, UserError
+from cljax.experiment.checkpoints import Checkpoints, save_state
+from cljax.experiment.experiment import Experiment
+from cljax.experiment.logs import MetricsLog
+from cljax.experiment.results import assemble_results
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import write_bytes, write_json
 from cljax.reporting.plots import heatmap_png
 from cljax.reporting.tables import run_title
-from cljax.storage import write_bytes, write_json
-from cljax.training.checkpoints import Checkpoints, save_state
 from cljax.training.devices import from_first_host, largest_over_hosts, on_every_host
-from cljax.training.experiment import Experiment
-from cljax.training.logs import MetricsLog
 from cljax.training.loop import Chunk, Position
-from cljax.training.results import assemble_results
-from cljax.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

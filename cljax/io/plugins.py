@@ -7,8 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from cljax.backends.randomness import address
 from cljax.errors import UserError, first_line
-from cljax.randomness import address
 
 
 def import_file(path: Path) -> ModuleType:

@@ -11,19 +11,19 @@ import jax
 from ml_collections import ConfigDict
 
 from cljax.errors import Interrupted, UserError
-from cljax.storage import exclusive, write_json
+from cljax.experiment.experiment import Experiment, prepare
+from cljax.experiment.logs import progress_bar, show_chunk
+from cljax.experiment.record import Record
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import exclusive, write_json
 from cljax.training.devices import (
     from_first_host,
     is_same_on_all_hosts,
     largest_over_hosts,
     on_every_host,
 )
-from cljax.training.experiment import Experiment, prepare
-from cljax.training.logs import progress_bar, show_chunk
 from cljax.training.loop import Loop
 from cljax.training.profiling import Profiler
-from cljax.training.record import Record
-from cljax.training.run_folder import RunFolder
 from cljax.training.signals import StopRequest, stop_requests
 
 # A network file system may go on denying a new file for this long.

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import optax
 
 from cljax.core import Batch, Method, Metrics, PyTree, Replaceable, Stage, State, Step, unchanged
-from cljax.methods.setup import Setup
 from cljax.models.network import Outputs, train_forward
 from cljax.objectives import cross_entropy, masked_mean
-from cljax.sharding import shard_rows
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
 
 # Rows from a buffer, a dict with at least `images` and `labels`, and their mask.
 Replay = tuple[dict[str, jax.Array], jax.Array]

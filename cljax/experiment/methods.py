@@ -9,9 +9,9 @@ from cljax.config.catalog import METHODS, is_users_own, method_fields
 from cljax.core import Method, PyTree
 from cljax.data.tasks import DataSpec
 from cljax.errors import UserError, unknown
-from cljax.methods.setup import Setup
-from cljax.models.build import build_network
-from cljax.plugins import import_object
+from cljax.experiment.networks import build_network
+from cljax.io.plugins import import_object
+from cljax.steps.setup import Setup
 
 
 def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:

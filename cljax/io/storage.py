@@ -14,7 +14,7 @@ from etils import epath
 from cljax.errors import CljaxError, UserError, first_line
 
 if TYPE_CHECKING:
-    from cljax.lease import Lease
+    from cljax.io.lease import Lease
 
 FORMAT_VERSION = 1
 
@@ -138,7 +138,7 @@ def _locked(folder: epath.Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leased(folder: epath.Path) -> Iterator[None]:
-    from cljax.lease import Held, Lease
+    from cljax.io.lease import Held, Lease
 
     lease = Lease(folder)
     try:

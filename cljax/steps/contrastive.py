@@ -7,12 +7,12 @@ import jax
 from cljax.core import Batch, Metrics, PyTree, State, Step
 from cljax.data.augment import contrastive_view, to_float
 from cljax.methods.adam import adam_step
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Rule, with_replay
 from cljax.models.heads import ProjectionHead
 from cljax.models.mlp import MLP
 from cljax.models.network import train_forward, with_heads
 from cljax.objectives import supcon_loss
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Rule, with_replay
 
 
 def with_projection_head(setup: Setup) -> Setup:

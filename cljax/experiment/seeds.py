@@ -13,14 +13,14 @@ from ml_collections import ConfigDict
 
 from cljax.core import PyTree, State
 from cljax.data.tasks import Task
+from cljax.experiment.experiment import Experiment, prepare
+from cljax.experiment.record import Record
+from cljax.experiment.run import claimed, train_to_the_end
+from cljax.experiment.run_folder import RunFolder
 from cljax.training.devices import to_devices
-from cljax.training.experiment import Experiment, prepare
 from cljax.training.feed import Window
 from cljax.training.loop import Chunk, Loop, feeder_for
 from cljax.training.programs import Programs
-from cljax.training.record import Record
-from cljax.training.run import claimed, train_to_the_end
-from cljax.training.run_folder import RunFolder
 from cljax.training.schedule import Schedule
 from cljax.training.signals import stop_requests
 from cljax.training.stopwatch import Stopwatch

@@ -15,14 +15,14 @@ from cljax.data.images import ImageFormat
 from cljax.data.scenarios import make_tasks
 from cljax.data.tasks import DataSpec, Task, describe, pooled
 from cljax.errors import UserError
-from cljax.evaluation.metrics import accuracy
-from cljax.methods.build import build_method
+from cljax.experiment.checkpoints import Checkpoints, load_state, read_record
+from cljax.experiment.methods import build_method
+from cljax.experiment.metrics import accuracy
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import read_json
 from cljax.models.pretrained import read_card, read_weights
-from cljax.storage import read_json
-from cljax.training.checkpoints import Checkpoints, load_state, read_record
 from cljax.training.devices import make_mesh, to_host
 from cljax.training.programs import Pretraining, Programs
-from cljax.training.run_folder import RunFolder
 from cljax.training.stopwatch import Stopwatch
 
 # Blowing thumbnails up to a backbone's full size costs three times as much and adds no detail.

@@ -14,7 +14,7 @@ from orbax.checkpoint import v1 as ocp
 
 from cljax.core import State
 from cljax.errors import CljaxError, Diverged, UserError, first_line
-from cljax.storage import FORMAT_VERSION, check_format_version, is_remote, write_failure
+from cljax.io.storage import FORMAT_VERSION, check_format_version, is_remote, write_failure
 from cljax.training.devices import largest_over_hosts, to_devices, to_host
 
 _KEPT = 2  # the newest, and one to fall back on

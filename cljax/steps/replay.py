@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.memory import Reservoir
-from cljax.methods.setup import Setup
-from cljax.methods.supervised import Forward, Replay, Rule
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Replay, Rule
 
 Columns = dict[str, jax.Array]
 

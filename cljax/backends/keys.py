@@ -13,7 +13,7 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
-from cljax.randomness import address
+from cljax.backends.randomness import address
 
 # Arbitrary, but distinct, so that a key's draws, splits and folds are unrelated.
 _ROOT = np.array([0x243F6A88, 0x85A308D3], np.uint32)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from cljax.storage import write_bytes
-from cljax.training.events import EventFile
+from cljax.experiment.events import EventFile
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import write_bytes
 from cljax.training.loop import Chunk
-from cljax.training.run_folder import RunFolder
 
 _FLUSH_SECONDS = 10
 

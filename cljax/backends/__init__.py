@@ -1,0 +1,1 @@
+"""What one platform does differently from the others."""

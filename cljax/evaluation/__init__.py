@@ -1,1 +1,0 @@
-"""Accuracies, and the metrics that follow from their matrix."""

@@ -1,0 +1,1 @@
+"""A run: from its config to values, and the folder that records it."""
