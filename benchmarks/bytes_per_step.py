@@ -19,7 +19,7 @@ from cljax.core import Stage
 from cljax.data.tasks import DataSpec
 from cljax.experiment.methods import build_method
 from cljax.reporting.tables import table
-from cljax.training.collectives import Collective, collectives
+from benchmarks.collectives import Collective, collectives
 from cljax.training.devices import make_mesh, replicated
 from cljax.training.feed import Window
 from cljax.training.programs import Programs, run_chunk

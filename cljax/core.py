@@ -1,10 +1,12 @@
 """The four types that the loop and every method share."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
+from jax.typing import ArrayLike
 
 PyTree = Any
 Metrics = dict[str, jax.Array]
@@ -59,6 +61,9 @@ class Batch(Replaceable):
       ids: int32 [B], each image's row in its data set.
       epoch: int32 [], counted from 0 within the stage.
       progress: float32 [], the share of the stage's steps that came before this one.
+      steps: [], the stage's length in steps.
+      epochs: [], its length in passes over the task.
+      auxiliary: a further objective, which a wrapper asks the supervised step within it to add.
     """
 
     images: jax.Array
@@ -67,6 +72,9 @@ class Batch(Replaceable):
     ids: jax.Array
     epoch: jax.Array
     progress: jax.Array
+    steps: ArrayLike = 1
+    epochs: ArrayLike = 1.0
+    auxiliary: Any = dataclasses.field(default=None, metadata={"static": True})
 
 
 Step = Callable[[State, Batch, jax.Array], tuple[State, Metrics]]
@@ -78,10 +86,9 @@ class Stage(Replaceable):
     """Some passes over a task's training data with one pure step.
 
     Attributes:
-      name: identifies the stage in logs, in its random keys and in the compilation cache, so
-        stages of one name must have the same functions.
+      name: identifies the stage in logs and in its random keys.
       epochs: the length, in passes over the task. May be a fraction.
-      step: `(state, batch, key) -> (state, scalar metrics)`.
+      step: `(state, batch, key) -> (state, scalar metrics)`. Each new function is compiled anew.
       begin: `(state, key) -> state`, applied before the first step.
       end: likewise, after the last step.
       diagnostics: `state -> scalar metrics` that cost too much to take at every step.
@@ -108,13 +115,34 @@ class Method(Replaceable):
     Attributes:
       init: `key -> state`.
       stages: `task index -> stages`, run in order.
-      predict: `(state, uint8 images [B, H, W, C]) -> logits [B, classes]`.
+      predict: `(state, uint8 images [B, H, W, C]) -> logits [B, classes]`. If it has a parameter
+        `task`, that gets the images' task for the Task-IL score, and otherwise `state.task`.
       end_task: `state -> state`, applied after a task's stages and before its evaluation.
       pools_tasks: whether the method gets all tasks' training data at once, shuffled.
+      grow: `(state, task index, key) -> state`, applied before each task but the first. It alone
+        may change the state's shapes.
+      setup: the `Setup` that it was built from, which wrappers need.
     """
 
     init: Callable[[jax.Array], State]
     stages: Callable[[int], Sequence[Stage]]
-    predict: Callable[[State, jax.Array], jax.Array]
+    predict: Callable[..., jax.Array]
     end_task: Callable[[State], State] = unchanged
     pools_tasks: bool = False
+    grow: Callable[[State, int, jax.Array], State] | None = None
+    setup: Any = None
+
+    def logits(self, state: State, images: jax.Array, task: ArrayLike | None = None) -> jax.Array:
+        """Calls `predict`, with the task if it takes one."""
+        if not self.takes_task:
+            return self.predict(state, images)
+        return self.predict(state, images, task=state.task if task is None else task)
+
+    @property
+    def takes_task(self) -> bool:
+        return "task" in inspect.signature(self.predict).parameters
+
+
+def path_name(path: Sequence[Any]) -> str:
+    """Names a leaf of a tree, such as `backbone.conv1.kernel`."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")

@@ -18,33 +18,23 @@ from cljax.analysis.result import Unsuited
 from cljax.core import State
 from cljax.data.augment import to_float
 from cljax.data.examples import Examples
+from cljax.models import maps as feature_maps
+from cljax.models.maps import watched, with_maps
 from cljax.models.network import Network
 from cljax.models.taps import LayerPath
 
 Predict = Callable[[State, jax.Array], jax.Array]
-# Called with each module that has just run, its options and its output. Returns the output.
-Watcher = Callable[[nn.Module, dict[str, Any], Any], Any]
 
 _ARGUMENTS = ("images", "heads", "mask", "train")
 
 
-def _watched(watcher: Watcher, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        output = call(*args, **kwargs)
-        is_call = context.method_name == "__call__"
-        return watcher(context.module, kwargs, output) if is_call else output
-
-    # A `jit` within would reuse an earlier trace, and call no module.
-    with jax.disable_jit(), nn.intercept_methods(intercept):
-        return function(*inputs, **options)
-
-
+# A `jit` within `predict` would reuse an earlier trace, and call no module.
+@jax.disable_jit()
 def _apply_backbone(
     predict: Predict, state: State, images: jax.Array
 ) -> tuple[jax.Array, dict[LayerPath, jax.Array]]:
     """Returns the features [B, D], and the layers' outputs [B, h, w, K] in the order computed."""
     calls: list[tuple[Network, Any, dict[str, Any]]] = []
-    maps: dict[LayerPath, jax.Array] = {}
 
     def note_network(module: nn.Module, options: dict[str, Any], output: Any) -> Any:
         if isinstance(module, Network) and not calls:
@@ -52,17 +42,12 @@ def _apply_backbone(
             calls.append((*module.unbind(), own))
         return output
 
-    def note_maps(module: nn.Module, options: dict[str, Any], output: Any) -> Any:
-        if getattr(output, "ndim", 0) == 4:
-            maps[module.path] = output
-        return output
-
-    _watched(note_network, predict, state, images)
+    watched(note_network, lambda: predict(state, images))
     if not calls:
         raise Unsuited("the method predicts without a backbone network.")
     network, variables, options = calls[0]
-    outputs = _watched(
-        note_maps, network.apply, variables, to_float(images), (), None, False, **options
+    outputs, maps = with_maps(
+        lambda: network.apply(variables, to_float(images), (), None, False, **options)
     )
     return outputs["features"].reshape(len(images), -1), maps
 
@@ -72,38 +57,21 @@ def features(predict: Predict, state: State, images: jax.Array) -> jax.Array:
     return _apply_backbone(predict, state, images)[0]
 
 
+@jax.disable_jit()
 def grad_cam(predict: Predict, state: State, images: jax.Array, labels: jax.Array) -> jax.Array:
-    """Grad-CAM (Selvaraju et al., 2017): ReLU(Σ_k α_k A_k), with α_k = mean_ij ∂y/∂A_kij.
+    """Grad-CAM [B, h, w] of uint8 images for `labels` [B], at the backbone's last layer of maps.
 
-    A [h, w, K] is the output of the backbone's last layer that gives maps, and y is what `predict`
-    gives for the label. Where `predict` makes several passes, α adds up their gradients.
-
-    Args:
-      predict: a method's.
-      state: that method's.
-      images: uint8 [B, H, W, C].
-      labels: [B], the classes to explain.
-
-    Returns:
-      [B, h, w].
+    Where `predict` makes several passes, their gradients add up.
     """
     by_layer = _apply_backbone(predict, state, images)[1]
     if not by_layer:
         raise Unsuited("its network has no convolution, and so no feature maps.")
     path, maps = by_layer.popitem()
-    _, height, width, channels = maps.shape
 
-    def score(offsets: jax.Array, image: jax.Array, label: jax.Array) -> jax.Array:
-        def add(module: nn.Module, options: dict[str, Any], output: Any) -> Any:
-            return output + offsets.astype(output.dtype) if module.path == path else output
+    def of_one(image: jax.Array, label: jax.Array, own: jax.Array) -> jax.Array:
+        return feature_maps.grad_cam(lambda: predict(state, image), label, path, own)[0]
 
-        return _watched(add, predict, state, image[None])[0, label]
-
-    # The gradient by an offset to a whole channel is the sum of the gradients over its positions.
-    sums = jax.vmap(jax.grad(score), (None, 0, 0))(jnp.zeros(channels), images, labels)
-    # A square root after the backbone has an infinite slope where a channel is all zero.
-    weights = jnp.where(jnp.isfinite(sums), sums, 0) / (height * width)
-    return jax.nn.relu(jnp.einsum("bijk,bk->bij", maps.astype(jnp.float32), weights))
+    return jax.vmap(of_one)(images[:, None], labels[:, None], maps[:, None])
 
 
 class Backbone:

@@ -127,7 +127,7 @@ class Loader:
         key = json.dumps(fields, sort_keys=True)
         if key not in self._compiled:
             programs = make_programs(config, spec)
-            self._compiled[key] = programs, Backbone(programs.method.predict)
+            self._compiled[key] = programs, Backbone(programs.method.logits)
         return self._compiled[key]
 
 

@@ -1,8 +1,9 @@
 """Addressed JAX keys, over a counter-based generator that is cheap on every backend.
 
-The keys work with all of `jax.random`. JAX's own generators do not serve here: on a CPU the default
-Threefry is a loop, slow both to compile and to run, and Philox does not compile for several
-devices in JAX 0.10. This one is for sampling, and is not cryptographic.
+On a CPU, JAX's default Threefry is a loop, slow both to compile and to run, and Philox does not
+compile for several devices in JAX 0.10. This generator is for sampling, and is not cryptographic.
+Some of `jax.random` accepts only Threefry, so a method is always handed a standard key, and the
+built-in steps make it a `fast_key` themselves.
 """
 
 import math
@@ -60,11 +61,25 @@ _GENERATOR = jax.extend.random.define_prng_impl(
 
 
 def addressed_key(seed: jax.Array, *path: jax.Array | int | str) -> jax.Array:
-    """Returns the key at an address such as (task, stage name, step)."""
+    """Returns the standard key at an address such as (task, stage name, step)."""
     key = jax.random.key(seed, impl=_GENERATOR)  # type: ignore[arg-type]
     for part in path:
         key = jax.random.fold_in(key, address(part) if isinstance(part, str) else part)
-    return key
+    return standard_key(key)
+
+
+def standard_key(key: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(jax.random.key_data(key)[..., -2:], impl="threefry2x32")
+
+
+def fast_key(key: jax.Array) -> jax.Array:
+    """Returns a key with the same bits, whose splits and draws use the cheap generator."""
+    return jax.random.wrap_key_data(jax.random.key_data(key)[..., -2:], impl=_GENERATOR)  # type: ignore[arg-type]
+
+
+def split(key: jax.Array, count: int = 2) -> jax.Array:
+    """Splits any key into fast ones."""
+    return jax.random.split(fast_key(key), count)
 
 
 def hashed_bits(key: jax.Array, counters: jax.Array) -> jax.Array:

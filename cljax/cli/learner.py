@@ -75,7 +75,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from cljax.reporting.plots import heatmap_png  # Matplotlib is slow to import
+    from cljax.experiment.plots import heatmap_png  # Matplotlib is slow to import
 
     model = load(arguments.model_dir)
     result = model.evaluate(arguments.data, skip_unreadable=arguments.skip_unreadable)

@@ -17,7 +17,7 @@ from cljax.experiment.logs import MetricsLog
 from cljax.experiment.results import assemble_results
 from cljax.experiment.run_folder import RunFolder
 from cljax.io.storage import write_bytes, write_json
-from cljax.reporting.plots import heatmap_png
+from cljax.experiment.plots import heatmap_png
 from cljax.reporting.tables import run_title
 from cljax.training.devices import from_first_host, largest_over_hosts, on_every_host
 from cljax.training.loop import Chunk, Position

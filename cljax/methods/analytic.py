@@ -14,7 +14,7 @@ from cljax.data.augment import to_float
 from cljax.memory.class_statistics import ClassStatistics
 from cljax.memory.held_out import HeldOut, content_priorities
 from cljax.models.network import eval_forward
-from cljax.models.patch_features import PatchBank
+from cljax.steps.patch_features import PatchBank
 from cljax.objectives.contrastive import unit_rows
 from cljax.steps.setup import Setup
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import contrastive_view, to_float
-from cljax.memory.teacher import Teacher, renew_teacher
+from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.methods.adam import adam_step, with_adam
 from cljax.objectives.distillation import asymmetric_supcon_loss, relation_distillation
 from cljax.steps.contrastive import embed_views, with_projection_head

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.core import State
-from cljax.objectives.classification import among, cross_entropy
+from cljax.objectives.classification import restrict, cross_entropy
 from cljax.steps.replay import replay_rule
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Supervised, supervised
@@ -20,9 +20,9 @@ def er_ace(setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32) ->
         logits, labels, current = forward.outputs["class"], forward.labels, forward.current
         is_label = labels[:, None] == jnp.arange(setup.num_classes)
         present = (is_label & current[:, None]).any(axis=0)
-        incoming = cross_entropy(among(logits, present), labels, current)
+        incoming = cross_entropy(restrict(logits, present), labels, current)
         replayed = forward.mask & ~current
-        return incoming + cross_entropy(among(logits, state.seen_classes), labels, replayed)
+        return incoming + cross_entropy(restrict(logits, state.seen_classes), labels, replayed)
 
     rule = replay_rule(setup, buffer_size, replay_batch_size)
     return supervised(setup, rule.replace(class_loss=class_loss))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from cljax.core import Batch, Method, State
 from cljax.methods.sgd import sgd
-from cljax.objectives.classification import among
+from cljax.objectives.classification import restrict
 from cljax.objectives.contrastive import unit_rows
 from cljax.steps.features import LinearClassifier, empty_prototypes, features_of, prototype_stage
 from cljax.steps.setup import Setup
@@ -18,7 +18,7 @@ def translated(
 
     s(k) is the new class whose mean is most like μ_k, by their cosine: for a new class, itself.
     """
-    nearest = among(unit_rows(means) @ unit_rows(means).T, is_new).argmax(axis=1)
+    nearest = restrict(unit_rows(means) @ unit_rows(means).T, is_new).argmax(axis=1)
     sources = jnp.where(is_new, jnp.arange(len(means)), nearest)
     return features[:, None] + (means - means[sources]), labels[:, None] == sources
 

@@ -9,7 +9,7 @@ import optax
 from cljax.core import Method, PyTree, State
 from cljax.memory import Reservoir
 from cljax.memory.herding import UNRANKED, herding_ranks
-from cljax.memory.teacher import Teacher, renew_teacher
+from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.objectives import masked_mean
 from cljax.objectives.contrastive import unit_rows
 from cljax.steps.features import empty_prototypes, features_of, in_batches

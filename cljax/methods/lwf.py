@@ -3,8 +3,8 @@
 import jax
 
 from cljax.core import PyTree, State
-from cljax.memory.teacher import Teacher, renew_teacher
-from cljax.objectives.classification import among, cross_entropy
+from cljax.steps.teacher import Teacher, renew_teacher
+from cljax.objectives.classification import restrict, cross_entropy
 from cljax.objectives.distillation import logit_distillation
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, Supervised, supervised
@@ -23,7 +23,7 @@ def lwf(
         teacher, logits, mask = state.memory["teacher"], forward.outputs["class"], forward.mask
         past = teacher.outputs(setup.network, forward.inputs)["class"]
         drift = logit_distillation(logits, past, teacher.classes, mask, distillation_temperature)
-        new = cross_entropy(among(logits, state.task_classes), forward.labels, mask)
+        new = cross_entropy(restrict(logits, state.task_classes), forward.labels, mask)
         return new + distillation_weight * drift
 
     return supervised(setup, Rule(init_memory, class_loss=class_loss, end_task=renew_teacher))

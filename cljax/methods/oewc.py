@@ -8,7 +8,7 @@ import optax
 
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
-from cljax.memory.fisher import fisher_sum
+from cljax.steps.fisher import fisher_sum
 from cljax.models.network import eval_forward
 from cljax.objectives import quadratic_penalty
 from cljax.steps.setup import Setup

@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
-from cljax.memory.projection import layer_name, mean_rows, orthogonal_projection, projector_sizes
+from cljax.steps.projection import layer_name, mean_rows, orthogonal_projection, projector_sizes
 from cljax.models.mlp import MLP
 from cljax.models.network import eval_forward, init_network, train_forward
 from cljax.models.taps import LayerPath, PerLayer, tap_layers, zero_offsets

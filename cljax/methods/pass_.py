@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
-from cljax.memory.teacher import Teacher, renew_teacher
+from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.methods.adam import adam_step, with_adam
 from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
-from cljax.objectives.classification import among, cross_entropy
+from cljax.objectives.classification import restrict, cross_entropy
 from cljax.objectives.distillation import feature_distillation
 from cljax.steps.features import empty_prototypes, prototype_stage
 from cljax.steps.setup import Setup
@@ -48,14 +48,14 @@ def pass_(
         teacher = state.memory["teacher"]
         past = teacher.outputs(network, inputs, ())["features"]
         old = jax.random.categorical(
-            class_key, among(0.0, teacher.classes), shape=batch.labels.shape
+            class_key, restrict(0.0, teacher.classes), shape=batch.labels.shape
         )
         means = state.memory["prototypes"].means[old]
         recalled = means + state.memory["radius"] * jax.random.normal(noise_key, means.shape)
 
         def logits(outputs: Outputs) -> jax.Array:
             joined = jnp.concatenate([outputs[name] for name in _HEADS], axis=1)
-            return among(joined / temperature, jnp.tile(state.seen_classes, 4))
+            return restrict(joined / temperature, jnp.tile(state.seen_classes, 4))
 
         def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
             outputs, stats = train_forward(

@@ -1,1 +1,1 @@
-"""Flax backbones and heads."""
+"""Backbones, heads, and the network that joins them."""

@@ -56,6 +56,11 @@ class ConvNet(nn.Module):
     dropout_rate: float = 0.2
     use_bias: bool = False
 
+    @nn.nowrap
+    def next_block(self) -> ConvBlock:
+        """Returns the block that would follow the last one."""
+        return ConvBlock(2 * self.channels[-1], self.kernel_size, self.dropout_rate, self.use_bias)
+
     @nn.compact
     def __call__(
         self,

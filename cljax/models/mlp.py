@@ -1,5 +1,7 @@
 """The multi-layer perceptron of the MNIST benchmarks."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 
@@ -9,6 +11,7 @@ class MLP(nn.Module):
 
     hidden: tuple[int, ...] = (100, 100)
     use_bias: bool = True
+    projection_widths: ClassVar[tuple[int, int, int]] = (64, 64, 64)  # the TARC authors' for it
 
     @nn.compact
     def __call__(self, images: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:

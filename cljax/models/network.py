@@ -1,5 +1,6 @@
 """A backbone with named heads, and pure functions that initialise and apply it."""
 
+import fnmatch
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cljax.core import PyTree
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from cljax.backends.keys import standard_key
+from cljax.core import PyTree, path_name
+from cljax.errors import UserError
+from cljax.models.adapters import call_linen, parameters_of, takes_mask
+from cljax.models.maps import changed_at, with_maps
+from cljax.models.smoothing import gaussian_blur
+from cljax.models.taps import LayerPath
 
 Outputs = dict[str, jax.Array]
 
@@ -15,8 +24,11 @@ Outputs = dict[str, jax.Array]
 class Network(nn.Module):
     """Maps images in [0, 1] to the backbone's `features` and to the outputs of the named heads.
 
-    A backbone or a head is any module called as `(inputs, mask, train)`. Parameters are float32,
-    layers compute in `dtype`, and outputs are float32 again.
+    A head is called as `(inputs, mask, train)`, and a backbone is any module from images to [B, D].
+    Parameters are float32, layers compute in `dtype`, and outputs are float32 again.
+
+    Attributes:
+      frozen: patterns for the parameters that do not train; see `is_frozen`.
     """
 
     backbone: nn.Module
@@ -24,6 +36,21 @@ class Network(nn.Module):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     dtype: Any = jnp.float32
+    frozen: tuple[str, ...] = ()
+
+    @nn.nowrap
+    def is_frozen(self, name: str) -> bool:
+        """The last pattern that matches a parameter, or a layer above it, decides; `!` thaws."""
+        for pattern in reversed(self.frozen):
+            if fnmatch.fnmatchcase(f"{name}.", f"{pattern.removeprefix('!')}.*"):
+                return not pattern.startswith("!")
+        return False
+
+    @nn.nowrap
+    def trained(self, params: PyTree) -> PyTree:
+        """Returns `params` without the frozen ones."""
+        flat = flatten_dict(params)
+        return unflatten_dict({k: v for k, v in flat.items() if not self.is_frozen(".".join(k))})
 
     def standardize(self, images: jax.Array) -> jax.Array:
         return ((images - jnp.array(self.mean)) / jnp.array(self.std)).astype(self.dtype)
@@ -36,9 +63,49 @@ class Network(nn.Module):
         train: bool,
         **backbone_options: Any,
     ) -> Outputs:
-        features = self.backbone(self.standardize(images), mask, train, **backbone_options)
+        inputs, is_training = self.standardize(images), train
+        if self.frozen and "backbone" not in self.trained(self.variables.get("params", {})):
+            is_training = False  # or its features would still drift with BatchNorm's statistics
+        if takes_mask(self.backbone) and set(backbone_options) <= {*parameters_of(self.backbone)}:
+            features = self.backbone(inputs, mask, is_training, **backbone_options)
+        else:
+            features = self._adapted(inputs, mask, is_training, **backbone_options)
         outputs = {name: self.heads[name](features, mask, train) for name in heads}
         return jax.tree.map(lambda x: x.astype(jnp.float32), outputs | {"features": features})
+
+    @nn.nowrap
+    def _adapted(
+        self, inputs: jax.Array, mask: Any, train: bool, sigma: Any = None, maps_only: bool = False
+    ) -> jax.Array:
+        """Gives the built-in backbones' two options to any other, at its last layer of maps."""
+
+        def apply() -> jax.Array:
+            if takes_mask(self.backbone):
+                return self.backbone(inputs, mask, train)
+            return call_linen(self.backbone, inputs, mask, train)
+
+        if maps_only:
+            return with_maps(apply)[1].popitem()[1]
+        if sigma is None:
+            return apply()
+        path = map_layers(self.clone(), inputs.shape[1:])[-1]
+        return changed_at(path, lambda maps: gaussian_blur(maps, sigma), apply)
+
+
+def merged(params: PyTree, some: PyTree) -> PyTree:
+    """Returns `params` with the leaves of `some`, a tree of a part of them."""
+    return unflatten_dict(flatten_dict(params) | flatten_dict(some))
+
+
+def map_layers(network: Network, image_shape: Sequence[int]) -> list[LayerPath]:
+    """Returns the layers that give maps [B, h, w, K], in the order computed."""
+    paths: list[LayerPath] = []
+
+    def note() -> None:
+        paths.extend(with_maps(lambda: init_network(network, jax.random.key(0), image_shape))[1])
+
+    jax.eval_shape(note)
+    return paths
 
 
 def with_heads(network: Network, **heads: nn.Module) -> Network:
@@ -50,8 +117,16 @@ def init_network(
     network: Network, key: jax.Array, image_shape: Sequence[int]
 ) -> tuple[PyTree, PyTree]:
     """Returns the parameters and the batch statistics."""
-    variables = network.init(key, jnp.zeros((1, *image_shape)), tuple(network.heads), None, False)
-    return variables.get("params", {}), variables.get("batch_stats", {})
+    blank = jnp.zeros((1, *image_shape))
+    outputs, variables = network.init_with_output(key, blank, tuple(network.heads), None, False)
+    if outputs["features"].ndim != 2:
+        raise UserError(
+            f"The network maps one image to the shape {outputs['features'].shape}, and must give "
+            "features [B, D]. Pool or flatten its output."
+        )
+    if others := sorted(variables.keys() - {"params", "batch_stats", "intermediates"}):
+        raise UserError(f"The network has variables in {others[0]!r}. Keep them in 'batch_stats'.")
+    return nn.unbox(variables.get("params", {})), nn.unbox(variables.get("batch_stats", {}))
 
 
 def train_forward(
@@ -65,13 +140,18 @@ def train_forward(
     **backbone_options: Any,
 ) -> tuple[Outputs, PyTree]:
     """Applies the network in training mode. Returns its outputs and the new batch statistics."""
+    params = jax.tree.map_with_path(
+        lambda path, x: jax.lax.stop_gradient(x) if network.is_frozen(path_name(path)) else x, params
+    )
+    # Flax takes the key of any other stream from "params".
+    rngs = {"dropout": key if takes_mask(network.backbone) else standard_key(key), "params": key}
     outputs, updated = network.apply(
         {"params": params, "batch_stats": batch_stats},
         images,
         heads,
         mask,
         True,
-        rngs={"dropout": key},
+        rngs=rngs,
         mutable=["batch_stats"],
         **backbone_options,
     )

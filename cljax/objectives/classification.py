@@ -13,7 +13,7 @@ def masked_mean(values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
     return kept.sum(axis=0) / jnp.maximum(mask.sum(), 1)
 
 
-def among(logits: ArrayLike, classes: jax.Array) -> jax.Array:
+def restrict(logits: ArrayLike, classes: jax.Array) -> jax.Array:
     """Takes the logits outside bool `classes` [..., K] out of a softmax, and keeps them finite."""
     return jnp.where(classes, logits, -1e9)
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from cljax.objectives.classification import among, masked_mean
+from cljax.objectives.classification import restrict, masked_mean
 from cljax.objectives.contrastive import unit_rows
 
 
@@ -11,8 +11,8 @@ def logit_distillation(
     logits: jax.Array, past: jax.Array, classes: jax.Array, mask: jax.Array, temperature: float
 ) -> jax.Array:
     """The mean of −Σ_k softmax(past/T)_k · log softmax(logits/T)_k, over `classes` [K] only."""
-    targets = jax.nn.softmax(among(past / temperature, classes)) * classes
-    losses = -(targets * jax.nn.log_softmax(among(logits / temperature, classes))).sum(axis=1)
+    targets = jax.nn.softmax(restrict(past / temperature, classes)) * classes
+    losses = -(targets * jax.nn.log_softmax(restrict(logits / temperature, classes))).sum(axis=1)
     return masked_mean(losses, mask)
 
 
@@ -28,7 +28,7 @@ def _others(mask: jax.Array) -> jax.Array:
 def _log_relations(embeddings: jax.Array, mask: jax.Array, temperature: float) -> jax.Array:
     """[N, N], log p_ij with p_i = softmax over j ≠ i of z_i·z_j / τ."""
     z = unit_rows(embeddings)
-    return jax.nn.log_softmax(among(z @ z.T / temperature, _others(mask)))
+    return jax.nn.log_softmax(restrict(z @ z.T / temperature, _others(mask)))
 
 
 def relation_distillation(

@@ -10,7 +10,7 @@ from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.prototypes import Prototypes
 from cljax.models.network import eval_forward, init_network
-from cljax.objectives.classification import among
+from cljax.objectives.classification import restrict
 from cljax.objectives.contrastive import unit_rows
 from cljax.steps.setup import Setup
 
@@ -82,7 +82,7 @@ class LinearClassifier:
             features, labels, shares = examples(state, batch, key)
 
             def loss_of(weights: PyTree) -> jax.Array:
-                logits = among(_logits(weights, features), state.seen_classes)
+                logits = restrict(_logits(weights, features), state.seen_classes)
                 losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
                 return jnp.where(shares > 0, shares * losses, 0).sum() / shares.sum()
 

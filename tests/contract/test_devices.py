@@ -11,7 +11,7 @@ from saves import assert_equal_up_to_rounding, comparable_config
 from support import ALL_METHODS, leaves, tiny_config
 
 from cljax.experiment.experiment import prepare
-from cljax.training.collectives import collectives
+from benchmarks.collectives import collectives
 from cljax.training.devices import make_mesh, replicated
 from cljax.training.loop import Loop, Position
 

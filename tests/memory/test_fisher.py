@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from cljax.memory.fisher import fisher_sum
+from cljax.steps.fisher import fisher_sum
 from cljax.models.heads import LinearHead
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network

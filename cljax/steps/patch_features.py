@@ -9,7 +9,7 @@ import numpy as np
 
 from cljax.core import Replaceable
 from cljax.memory.reservoir import Reservoir
-from cljax.models.layers import patches
+from cljax.backends.convolution import patches
 from cljax.objectives.contrastive import unit_rows
 
 GRID = 3

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from cljax.core import PyTree
 from cljax.memory.projector import Projector
-from cljax.models.layers import patches
+from cljax.backends.convolution import patches
 from cljax.models.taps import LayerPath, PerLayer, tap_layers
 from cljax.objectives import masked_mean
 

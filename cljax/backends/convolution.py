@@ -1,0 +1,63 @@
+"""Convolutions whose gradient on a CPU is matrix products, which are fast inside a loop too."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.winograd import winograd_conv
+
+
+def patches(images: jax.Array, size: Sequence[int], strides: Sequence[int]) -> jax.Array:
+    """Cuts [B, H, W, C] into windows [B, H', W', size[0]·size[1]·C], ordered as an HWIO kernel."""
+    rows, columns = images.shape[1] - size[0] + 1, images.shape[2] - size[1] + 1
+    shifted = [
+        jax.lax.slice(
+            images,
+            (0, top, left, 0),
+            (images.shape[0], top + rows, left + columns, images.shape[3]),
+            (1, *strides, 1),
+        )
+        for top in range(size[0])
+        for left in range(size[1])
+    ]
+    return jnp.concatenate(shifted, axis=-1)
+
+
+def _suits_winograd(images: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> bool:
+    """With few channels the transforms cost more than they save, and bfloat16 is too coarse."""
+    is_plain = kernel.shape[:2] == (3, 3) and tuple(strides) == (1, 1)
+    return is_plain and kernel.shape[2] >= 16 and images.dtype == jnp.float32
+
+
+def conv_as_matmul(
+    images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **_: Any
+) -> jax.Array:
+    """A plain NHWC/HWIO convolution, without groups or dilation, as matrix products."""
+    if _suits_winograd(images, kernel, strides):
+        return winograd_conv(images, kernel, [(0, 0)] * 2 if padding == "VALID" else padding)
+    if padding != "VALID":
+        widths = [(before, after, 0) for before, after in ((0, 0), *padding, (0, 0))]
+        images = jax.lax.pad(images, jnp.zeros((), images.dtype), widths)
+    windows = patches(images, kernel.shape[:2], strides)
+    product = windows.reshape(-1, windows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return product.reshape(*windows.shape[:3], -1)
+
+
+def convolve(
+    images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
+) -> jax.Array:
+    """XLA's own convolution, which on a CPU gets the gradient of `conv_as_matmul`."""
+
+    def stock(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(images, kernel, strides, padding, **options)
+
+    def jvp(inputs: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
+        as_matmul = functools.partial(conv_as_matmul, strides=strides, padding=padding)
+        return jax.jvp(as_matmul, inputs, tangents)
+
+    on_cpu = jax.custom_jvp(stock)
+    on_cpu.defjvp(jvp)
+    return jax.lax.platform_dependent(images, kernel, cpu=on_cpu, default=stock)

@@ -1,0 +1,45 @@
+"""ReLU and max-pooling, which a CPU does in one pass."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+def positive_max(windows: jax.Array, values: jax.Array, slope: float) -> jax.Array:
+    """Pools `values` [B, H', tall, W', wide, C]: each is `slope` times its window's, or zero."""
+
+    def stock(windows: jax.Array, values: jax.Array) -> jax.Array:
+        size, rows, tall, columns, wide, channels = windows.shape
+        maps = values + slope * (windows - jax.lax.stop_gradient(windows))
+        maps = maps.reshape(size, rows * tall, columns * wide, channels)
+        return nn.relu(nn.max_pool(maps, (tall, wide), (tall, wide)))
+
+    on_cpu = functools.partial(_positive_max, slope=slope)
+    return jax.lax.platform_dependent(windows, values, cpu=on_cpu, default=stock)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _positive_max(windows: jax.Array, values: jax.Array, slope: float) -> jax.Array:
+    return nn.relu(values.max(axis=(2, 4)))
+
+
+@_positive_max.defjvp
+def _positive_max_jvp(slope: float, inputs: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Finds each maximum and its place in one pass, with the place in the value's lowest bits.
+
+    Looking for `values == maxima` would lose gradients: XLA may compute the values twice, and
+    round them differently.
+    """
+    _, values = inputs
+    _, _, tall, _, wide, _ = values.shape
+    places = jnp.arange(tall * wide, dtype=jnp.int32)[::-1].reshape(tall, 1, wide, 1)
+    low_bits = 2 ** (places.size - 1).bit_length() - 1
+    marked = (values.astype(jnp.float32).view(jnp.int32) & ~low_bits | places).view(jnp.float32)
+    best = marked.max(axis=(2, 4)).view(jnp.int32)  # XLA reduces floats far faster than integers
+    maxima = nn.relu((best & ~low_bits).view(jnp.float32))
+    is_winner = (best & low_bits)[:, :, None, :, None] == places
+    tangent = jnp.where(is_winner, tangents[0], 0).sum(axis=(2, 4))
+    return maxima.astype(values.dtype), jnp.where(maxima > 0, slope * tangent, 0)
