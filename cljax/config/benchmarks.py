@@ -50,3 +50,57 @@ BENCHMARKS: dict[str, Benchmark] = {
         {"data.channels": 3},
     ),
 }
+
+DOMAIN_IL = ("sample", "rot_mnist", "perm_mnist")
+MNIST = (*DOMAIN_IL, "split_mnist", "disjoint_mnist", "mnist360")
+PHOTOS = ("cifar10", "svhn", "cifar100", "stl10", "tiny_imagenet", "imagenet100")
+
+# The networks and budgets of the OWM paper.
+CONVNET = {
+    "model.name": "convnet",
+    "model.hidden": (1000, 1000),
+    "model.use_bias": False,
+    "model.standardize": True,
+    "train.epochs": 25.0,
+    "train.batch_size": 64,
+    "train.learning_rate": 0.02,
+}
+NARROW = CONVNET | {"model.channels": (16, 32, 64), "model.hidden": (400, 400)}
+DISJOINT_MNIST = {
+    "model.name": "mlp",
+    "model.hidden": (800,),
+    "train.epochs": 20.0,
+    "train.batch_size": 40,
+    "run.eval_batch_size": 1000,
+}
+
+# What ER gets, and so every method that has no preset of its own. Most are the TARC paper's.
+ER_BUDGETS: dict[Any, dict[str, Any]] = {
+    MNIST: {"run.eval_batch_size": 2000},
+    DOMAIN_IL: {"train.batch_size": 128, "method.replay_batch_size": 128},
+    "sample": {"train.epochs": 5.0},
+    "split_mnist": {"train.batch_size": 10, "method.replay_batch_size": 10},
+    "mnist360": {"method.replay_batch_size": 16},
+    "disjoint_mnist": DISJOINT_MNIST,
+    "cifar10_small": NARROW,
+    "images": NARROW | {"train.batch_size": 32},
+    PHOTOS: {
+        "model.name": "resnet18",
+        "model.standardize": True,
+        "train.augment": True,
+        "train.epochs": 50.0,
+    },
+    "imagenet100": {"model.stem": "imagenet", "run.eval_batch_size": 16},
+    "stl10": {"train.epochs": 100.0, "run.eval_batch_size": 32},
+    "tiny_imagenet": {"train.epochs": 100.0, "run.eval_batch_size": 64},
+}
+# A rate may depend on the buffer's size.
+ER_RATES: dict[Any, Any] = {
+    "*": 0.1,
+    (*DOMAIN_IL, "mnist360"): 0.2,
+    "split_mnist": {200: 0.01, "*": 0.1},
+    "images": 0.02,
+    ("stl10", "tiny_imagenet"): {500: 0.03, "*": 0.1},
+}
+# Those that ER's rivals have in the TARC paper.
+RIVAL_RATES: dict[Any, Any] = {DOMAIN_IL: 0.1, "split_mnist": 0.03}

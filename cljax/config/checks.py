@@ -1,53 +1,69 @@
 """Checks a config, and fills in what depends on other fields."""
 
+import dataclasses
+import inspect
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from cljax.config import tarc_protocol
+from cljax.config import presets
 from cljax.config.benchmarks import BENCHMARKS
 from cljax.config.catalog import METHODS, is_users_own, method_fields
-from cljax.config.schema import FIELDS, Field, flatten, nest
+from cljax.config.schema import FIELDS, LATER_FIELDS, Field, flatten, is_storable, nest, plain
 from cljax.errors import UserError, unknown
+from cljax.io.plugins import code_digest
 
 
-def known_fields(flat: Mapping[str, Any]) -> dict[str, Field]:
+def method_and_base(flat: Mapping[str, Any]) -> tuple[str, str]:
+    """The base is empty if the method wraps none."""
+    name = str(flat.get("method.name", FIELDS["method.name"].default))
+    can_wrap = name not in METHODS or METHODS[name].bases
+    return name, str(flat.get("method.base", "")) if can_wrap else ""
+
+
+def known_fields(flat: Mapping[str, Any], imports: bool = True) -> dict[str, Field]:
     """Returns the fields that a flat config may hold, given its method and its base."""
-    fields = FIELDS | method_fields(str(flat.get("method.name", FIELDS["method.name"].default)))
-    if "method.base" in fields and "method.base" in flat:
-        fields |= method_fields(str(flat["method.base"]))
-    return fields
+    names = method_and_base(flat)
+    usual = presets.usual_optimizer(*names, imports)
+    optimizer = dataclasses.replace(FIELDS["train.optimizer"], default=usual)
+    return FIELDS | {"train.optimizer": optimizer} | method_fields(*names, imports)
 
 
 def runs_users_code(flat: Mapping[str, Any]) -> bool:
-    return any(is_users_own(str(flat.get(path, ""))) for path in ("method.name", "method.base"))
+    return any(map(is_users_own, method_and_base(flat)))
 
 
-def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
-    """Returns a checked and complete copy of `config`, or raises `UserError`."""
+def resolve(config: ConfigDict | Mapping[str, Any], imports: bool = True) -> ConfigDict:
+    """Returns a checked and complete copy of `config`, or raises `UserError`.
+
+    Without `imports`, no user's code is run: its fields and its digest stay as they are.
+    """
     flat = flatten(config)  # type: ignore[arg-type]
-    fields = known_fields(flat)
+    fields = known_fields(flat, imports)
+    if not imports and runs_users_code(flat):
+        own = method_fields(method_and_base(flat)[0], imports=False)
+        fields = FIELDS | {path: Field(None, object, "") for path in flat if "method." in path}
+        fields |= {path: dataclasses.replace(f, expected="") for path, f in own.items()}
     for path in sorted(flat.keys() - fields.keys()):
-        if not (path.startswith("method.") and runs_users_code(flat)):
-            raise unknown("config field", path, fields)
-    flat = {path: field.default for path, field in fields.items()} | flat
-    if flat["train.learning_rate"] is None:
-        flat["train.learning_rate"] = tarc_protocol.learning_rate(flat)
+        raise unknown("config field", path, fields)
     for path, field in fields.items():
-        flat[path] = _checked(path, flat[path], field)
+        is_open = flat.get(path) is None and (path not in flat or field.expected)
+        if is_open and field.default is inspect.Parameter.empty:
+            raise UserError(f"config.{path} has no default. Set it.")
+        if is_open and is_storable(field.default) and (path not in flat or "method." in path):
+            flat[path] = field.default
+    is_rate_open = flat["train.learning_rate"] is None
+    for path in sorted(flat.keys() - ({"train.learning_rate"} if is_rate_open else set())):
+        flat[path] = fields[path].checked(f"config.{path}", flat[path])
     _check_together(flat)
+    if is_rate_open:
+        flat["train.learning_rate"] = presets.learning_rate(flat, imports)
+    if imports:
+        targets = [*method_and_base(flat), flat["model.name"]]
+        flat["code"] = code_digest(list(filter(is_users_own, targets)))
     return ConfigDict(nest(flat)).lock()
-
-
-def _checked(path: str, value: Any, field: Field) -> Any:
-    if field.kind is float and type(value) is int:
-        value = float(value)
-    is_stray_bool = isinstance(value, bool) and field.kind is not bool
-    if is_stray_bool or not isinstance(value, field.kind) or not field.accepts(value):
-        raise UserError(f"config.{path} is {value!r}, but must be {field.expected}.")
-    return value
 
 
 def _check_together(flat: Mapping[str, Any]) -> None:
@@ -61,6 +77,10 @@ def _check_together(flat: Mapping[str, Any]) -> None:
         raise UserError(f"method.buffer_update=task_end needs the base er or rrr, not {base}.")
     if flat["model.pretrained"] and flat["model.init_from"]:
         raise UserError("Set model.pretrained or model.init_from, not both.")
+    if bool(flat["train.milestones"]) != (flat["train.schedule"] == "steps"):
+        raise UserError("train.schedule=steps and train.milestones need each other. Set both.")
+    if flat["train.momentum"] and flat["train.optimizer"] != "sgd":
+        raise UserError("train.momentum is for train.optimizer=sgd. Adam has its own; drop it.")
     if flat["model.name"] == "convnet" and not flat["model.channels"]:
         raise UserError("A convnet needs at least one block. Set model.channels.")
     kind, num_tasks = flat["scenario.kind"], flat["scenario.num_tasks"]
@@ -79,7 +99,8 @@ def _check_together(flat: Mapping[str, Any]) -> None:
         )
     if flat["scenario.class_order"] and flat["scenario.shuffle_classes"]:
         raise UserError("Set scenario.class_order or scenario.shuffle_classes, not both.")
-    if kind == "mnist360" and (num_tasks != 1 or flat["train.epochs"] != 1):
+    passes = {flat["train.epochs"], flat["train.first_epochs"] or 1}
+    if kind == "mnist360" and (num_tasks != 1 or passes != {1}):
         raise UserError(
             "MNIST-360 is one pass over one stream: scenario.num_tasks and train.epochs must be 1."
         )
@@ -89,3 +110,11 @@ def identity(config: ConfigDict) -> dict[str, Any]:
     """Returns the fields that decide a run's result, flat, as they come back from JSON."""
     flat = flatten(json.loads(json.dumps(config.to_dict())))
     return {path: value for path, value in flat.items() if not path.startswith("run.")}
+
+
+def without_later_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out what a run from before `LATER_FIELDS` would have too, for a lasting digest."""
+    usual = {path: field.default for path, field in LATER_FIELDS.items()}
+    if (name := flat.get("method.base") or flat["method.name"]) in METHODS:
+        usual["train.optimizer"] = METHODS[name].optimizer
+    return {k: v for k, v in flat.items() if k not in usual or plain(v) != usual[k]}

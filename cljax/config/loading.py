@@ -4,15 +4,16 @@ import ast
 import inspect
 import re
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from cljax.config.benchmarks import BENCHMARKS
 from cljax.config.catalog import METHODS
-from cljax.config.checks import known_fields, runs_users_code
-from cljax.config.schema import flatten, nest
+from cljax.config.checks import known_fields, method_and_base
+from cljax.config.presets import make_config, preset
+from cljax.config.schema import flatten, nest, plain
 from cljax.errors import UserError, first_line, unknown
 from cljax.io.plugins import import_file
 
@@ -25,34 +26,39 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
       overrides: values by dotted path. Text is converted to the field's type.
     """
     name, benchmark = re.split(r":(?=[^:/\\]*$)", spec + ("" if has_benchmark(spec) else ":"))
-    config = _run_config_file(_find(name), benchmark)
+    if name.endswith(".py"):
+        config = _run_config_file(Path(name), benchmark)
+    elif name in METHODS:
+        config = make_config(name, benchmark)
+    else:
+        raise unknown("method", name, METHODS)
     return with_overrides(config, overrides or {})
 
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     flat = flatten(config)  # type: ignore[arg-type]
+    (name, base), wanted = method_and_base(flat), method_and_base(flat | dict(overrides))
+    if wanted[0] == name and wanted[1] != base and flat.get("benchmark") in BENCHMARKS:
+        flat = _rebased(flat, name, base, wanted[1])
     fields = known_fields(flat | dict(overrides))
     for path, value in overrides.items():
-        # The fields of a user's method are its function's parameters, checked when it is built.
-        is_own = re.fullmatch(r"method\.\w+", path) and runs_users_code(flat | dict(overrides))
-        if path not in flat and path not in fields and not is_own:
-            raise unknown("config field", path, flat)
-        kind = fields[path].kind if path in fields else type(flat.get(path))
-        flat[path] = _parse(value, kind) if isinstance(value, str) else value
+        if path not in flat and path not in fields:
+            raise unknown("config field", path, flat | fields)
+        kind = fields[path].kind if path in fields else type(flat[path])
+        flat[path] = _parse(value, kind) if isinstance(value, str) else plain(value)
     return ConfigDict(nest(flat))
+
+
+def _rebased(flat: dict[str, Any], name: str, old: str, new: str) -> dict[str, Any]:
+    """Moves the fields that nobody has set from the old base's preset to the new one's."""
+    before, after = (preset(name, flat["benchmark"], base) for base in (old, new))
+    changed = {k: v for k, v in flat.items() if k not in before or v not in (before[k], None)}
+    return after | changed
 
 
 def has_benchmark(spec: str) -> bool:
     # The colon of a Windows drive is followed by a path separator.
     return re.search(r":[^:/\\]*$", spec) is not None
-
-
-def _find(name: str) -> Path:
-    if name.endswith(".py"):
-        return Path(name)
-    if name not in METHODS:
-        raise unknown("method", name, METHODS)
-    return Path(str(resources.files("cljax.configs") / f"{name}.py"))
 
 
 def _run_config_file(path: Path, benchmark: str) -> ConfigDict:

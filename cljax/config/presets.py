@@ -1,33 +1,85 @@
 """Builds the config of a method on a benchmark."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from cljax.config import analytic_protocol, owm_protocol, tarc_protocol
-from cljax.config.benchmarks import BENCHMARKS
-from cljax.config.catalog import method_fields
-from cljax.config.schema import FIELDS, nest
+from cljax.config.benchmarks import BENCHMARKS, ER_BUDGETS, ER_RATES
+from cljax.config.catalog import METHODS, entry_of, is_users_own, method_fields, used_fields
+from cljax.config.declaring import on_benchmark
+from cljax.config.schema import FIELDS, is_storable, nest, plain
 from cljax.errors import unknown
+from cljax.io.plugins import name_of
 
-_PROTOCOLS = {"owm": owm_protocol, "s2c2il": owm_protocol, "analytic": analytic_protocol}
+_ADAM_RATE = 1e-3
 
 
-def make_config(method: str, benchmark: str = "", **own_fields: Any) -> ConfigDict:
+def make_config(
+    method: str | Callable[..., Any], benchmark: str = "", **own_fields: Any
+) -> ConfigDict:
     """Returns the published settings of `method` on `benchmark`, ready to be changed.
 
+    >>> make_config("er", "split_mnist", buffer_size=500).method.replay_batch_size
+    10
+
     Args:
-      method: a built-in method, or `file.py:function` for your own.
+      method: a built-in method's name, a function, or `file.py:function`.
       benchmark: one of those in `cljax list`; the bundled sample if empty.
       **own_fields: further fields under `config.method`, with their values.
     """
-    benchmark = benchmark or "sample"
+    if "base" in own_fields:
+        own_fields["base"] = _name(own_fields["base"])
+    flat = preset(_name(method), benchmark or "sample", own_fields.get("base", ""))
+    return ConfigDict(nest(flat | {f"method.{k}": plain(v) for k, v in own_fields.items()}))
+
+
+def _name(method: str | Callable[..., Any]) -> str:
+    if isinstance(method, str):
+        return method
+    target = f"{method.__module__}:{getattr(method, '__name__', '')}"
+    built_in = [name for name, entry in METHODS.items() if entry.target == target]
+    return built_in[0] if built_in else name_of(method)
+
+
+def preset(name: str, benchmark: str, base: str = "") -> dict[str, Any]:
+    """Returns a flat config. A field that depends on others is None, and `resolve` fills it in."""
     if benchmark not in BENCHMARKS:
         raise unknown("benchmark", benchmark, BENCHMARKS)
-    flat = {path: field.default for path, field in (FIELDS | method_fields(method)).items()}
-    protocol = _PROTOCOLS.get(method, tarc_protocol)
-    preset = BENCHMARKS[benchmark].fields() | protocol.settings(method, benchmark)
-    flat |= {path: value for path, value in preset.items() if path in flat}
-    flat |= {"benchmark": benchmark, "method.name": method}
-    flat |= {f"method.{name}": value for name, value in own_fields.items()}
-    return ConfigDict(nest(flat))
+    entry, fields = entry_of(name), method_fields(name, base)
+    first = entry_of(entry.bases[0]) if entry.bases else entry
+    layers = [BENCHMARKS[benchmark].fields()]
+    layers += [] if first.has_own_budget else on_benchmark(ER_BUDGETS, benchmark)
+    # A user's base may give another meaning to a field of the usual ones.
+    own = used_fields(name, base) if is_users_own(base) else {}
+    for other in (*entry.bases, *[base] * bool(base)):
+        for layer in on_benchmark(entry_of(other).presets, benchmark):
+            shared = {k: v for k, v in layer.items() if k not in own or other == base}
+            layers.append({k: v for k, v in shared.items() if k in fields})
+    layers += on_benchmark(first.presets, benchmark) + on_benchmark(entry.presets, benchmark)
+    flat = {path: field.default for path, field in (FIELDS | fields).items()}
+    for other in entry.bases if not base else ():
+        varying = [k for k, v in used_fields(name, other).items() if v.default != flat[k]]
+        flat |= {path: None for path in varying if path != "method.base"}
+    flat["train.optimizer"] = usual_optimizer(name, base)
+    for layer in layers:
+        flat |= {path: value for path, value in layer.items() if path in flat}
+    flat = {path: value for path, value in flat.items() if is_storable(value)}
+    return flat | {"benchmark": benchmark, "method.name": name}
+
+
+def usual_optimizer(name: str, base: str = "", imports: bool = True) -> str:
+    return entry_of(base or name, imports).optimizer
+
+
+def learning_rate(flat: Mapping[str, Any], imports: bool = True) -> float:
+    """Returns the rate for a flat config. It depends on the base and on the buffer's size."""
+    if flat["train.optimizer"] != "sgd":
+        return _ADAM_RATE
+    name, base = flat["method.name"], flat.get("method.base", "")
+    entry = entry_of(name, imports)
+    tables = [ER_RATES, entry_of(base or name, imports).rates]
+    tables += [entry.rates] if entry.bases[:1] == (base,) else []
+    rate = [rate for table in tables for rate in on_benchmark(table, flat["benchmark"])][-1]
+    size = flat.get("method.buffer_size", METHODS["er"].fields["buffer_size"].default)
+    return rate.get(size, rate["*"]) if isinstance(rate, dict) else rate

@@ -5,13 +5,27 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from cljax.errors import UserError
+
 
 @dataclasses.dataclass(frozen=True)
 class Field:
+    """With no `expected`, any value passes, and `kind` only says how to read typed text."""
+
     default: Any
     kind: type
     expected: str
     accepts: Callable[[Any], bool] = lambda value: True
+
+    def checked(self, name: str, value: Any) -> Any:
+        if not self.expected:
+            return value
+        if self.kind is float and type(value) is int:
+            value = float(value)
+        is_stray_bool = isinstance(value, bool) and self.kind is not bool
+        if is_stray_bool or not isinstance(value, self.kind) or not self.accepts(value):
+            raise UserError(f"{name} is {value!r}, but must be {self.expected}.")
+        return value
 
 
 def whole(default: int, least: int = 1, most: int = 2**31 - 1) -> Field:
@@ -64,7 +78,15 @@ def rates(*default: float) -> Field:
     return Field(default, tuple, "numbers above 0, such as (0.1,1)", accepts)
 
 
-FIELDS: dict[str, Field] = {
+def _are_texts(values: tuple[Any, ...]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _is_network(name: str) -> bool:
+    return name in ("mlp", "convnet", "resnet18") or ":" in name
+
+
+_FIRST_FIELDS: dict[str, Field] = {
     "benchmark": text("sample"),
     "seed": whole(0, least=0),
     "data.source": text("mnist_sample"),
@@ -80,7 +102,9 @@ FIELDS: dict[str, Field] = {
     "scenario.classes_per_task": sizes(),
     "scenario.class_order": Field((), tuple, "class names or indices, such as (3,1,0,2)"),
     "scenario.shuffle_classes": switch(False),
-    "model.name": choice("mlp", "convnet", "resnet18"),
+    "model.name": Field(
+        "mlp", str, "one of mlp, convnet, resnet18, or file.py:Module", _is_network
+    ),
     "model.pretrained": text(),
     "model.init_from": text(),
     "model.hidden": sizes(100, 100),
@@ -106,17 +130,45 @@ FIELDS: dict[str, Field] = {
     "run.profile": switch(False),
     "run.devices": whole(0, least=0),
 }
+# New fields go here. At its default, one counts in no digest, so that runs keep their folders.
+LATER_FIELDS: dict[str, Field] = {
+    "code": text(),
+    "model.stem": choice("cifar", "imagenet"),
+    "model.frozen": Field((), tuple, "names of layers, such as (backbone,)", _are_texts),
+    "train.optimizer": choice("sgd", "adam", "adamw"),
+    "train.momentum": fraction(0.0),
+    "train.weight_decay": weight(0.0),
+    "train.schedule": choice("constant", "cosine", "steps"),
+    "train.milestones": sizes(),
+    "train.warmup_epochs": weight(0.0),
+    "train.first_epochs": weight(0.0),
+}
+FIELDS = _FIRST_FIELDS | LATER_FIELDS
+
+
+def plain(value: Any) -> Any:
+    """Turns NumPy's numbers into Python's, and lists, ranges and arrays into tuples."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def is_storable(value: Any) -> bool:
+    """Whether it comes back from `config.json` as it is."""
+    if isinstance(value, tuple):
+        return all(map(is_storable, value))
+    return isinstance(value, int | float | str | None)
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`, and lists into tuples."""
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`, with `plain` values."""
 
     def walk() -> Iterator[tuple[str, Any]]:
         for key, value in nested.items():
             if hasattr(value, "items"):
                 yield from flatten(value, f"{prefix}{key}.").items()
             else:
-                yield prefix + key, tuple(value) if isinstance(value, list) else value
+                yield prefix + key, plain(value)
 
     return dict(walk())
 

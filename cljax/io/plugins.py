@@ -1,40 +1,129 @@
-"""Imports users' own Python files: configs and methods."""
+"""Imports users' own Python files, and notices when they change."""
 
+import ast
+import functools
+import hashlib
 import importlib
-import importlib.util
+import inspect
+import re
 import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
-from cljax.backends.randomness import address
 from cljax.errors import UserError, first_line
+
+_HANDED_IN: dict[str, Callable[..., Any]] = {}  # by `name_of`
 
 
 def import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_cljax_{address(str(path.resolve()))}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file():
         raise UserError(f"There is no Python file {path}. Check the path.")
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module  # dataclasses look their module up there
     try:
-        spec.loader.exec_module(module)
+        return _run_file(path, path.resolve(), path.read_bytes())
     except (SyntaxError, ImportError, NameError) as error:
         raise UserError(f"{path} cannot be imported: {first_line(error)}.") from error
+
+
+@functools.cache
+def _run_file(path: Path, place: Path, source: bytes) -> ModuleType:
+    """Python's own cache of bytecode would miss an edit within the same second."""
+    module = ModuleType(f"_cljax_{_digest(str(place))}")
+    module.__file__ = str(path.absolute())
+    sys.modules[module.__name__] = module  # dataclasses look their module up there
+    exec(compile(source, module.__file__, "exec"), vars(module))
     return module
 
 
 def import_object(target: str) -> Any:
     """Returns the object named by `file.py:name` or `package.module:name`."""
+    if target in _HANDED_IN:
+        return _HANDED_IN[target]
     place, _, name = target.rpartition(":")
     if not place:
         raise UserError(f"{target!r} cannot be imported. Write it as file.py:function.")
-    try:
-        module = (
-            import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-        )
-    except (ModuleNotFoundError, TypeError) as error:
-        raise UserError(f"{target!r} cannot be imported: {first_line(error)}.") from error
+    if not name.isidentifier():
+        raise UserError(f"{target} lived only in the program that made it. Define it in a file.")
+    module = _module(place)
     if not hasattr(module, name):
-        raise UserError(f"{place} defines no {name!r}. Name the function that builds the method.")
+        raise UserError(f"{place} defines no {name!r}. Name a function or class in it.")
     return getattr(module, name)
+
+
+def _module(place: str) -> ModuleType:
+    if place.endswith(".py"):
+        return import_file(Path(place))
+    try:
+        return importlib.import_module(place)
+    except (ModuleNotFoundError, TypeError) as error:
+        raise UserError(f"{place!r} cannot be imported: {first_line(error)}.") from error
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Returns a name for `import_object`. Other processes find only a file's own functions."""
+    module = sys.modules.get(function.__module__)
+    name, file = getattr(function, "__name__", "method"), getattr(module, "__file__", None)
+    if file and getattr(module, name, None) is function:
+        target = f"{file}:{name}"
+    else:
+        target = f"{function.__module__}:{name.strip('<>')}-{_digest(_describe(function))[:6]}"
+    _HANDED_IN[target] = function
+    return target
+
+
+def code_digest(targets: Sequence[str]) -> str:
+    """Changes with the targets' files and with those beside them that they import."""
+    files: dict[Path, str] = {}
+    for target in targets:
+        place = target.rpartition(":")[0]
+        is_file = place.endswith(".py")
+        file = place if is_file else getattr(_module(place), "__file__", "")
+        waiting = [Path(file)] if file and Path(file).is_file() else []
+        if not waiting or place.partition(".")[0] in ("cljax", *sys.stdlib_module_names):
+            import_object(target)  # for its error
+            continue
+        while waiting:
+            if (path := waiting.pop().resolve()) not in files:
+                files[path], imported = _read_code(path.read_bytes())
+                waiting += _beside(path, imported)
+    return _digest("".join(sorted(files.values()))) if files else ""
+
+
+@functools.cache
+def _read_code(source: bytes) -> tuple[str, list[str]]:
+    """Returns the code without comments and layout, and the names that it imports."""
+    try:
+        tree, names = ast.parse(source), []
+    except SyntaxError as error:
+        raise UserError(f"A file of yours cannot be imported: {first_line(error)}.") from error
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            stem = getattr(node, "module", None) or ""
+            names += [stem, *(f"{stem}.{alias.name}".lstrip(".") for alias in node.names)]
+    return ast.unparse(tree), [name for name in names if name and not name.startswith("cljax")]
+
+
+def _beside(path: Path, names: Sequence[str]) -> Iterator[Path]:
+    for folder in (path.parent, Path.cwd()):
+        stems = (folder.joinpath(*name.split(".")) for name in names)
+        yield from filter(Path.is_file, (stem.with_name(f"{stem.name}.py") for stem in stems))
+
+
+def _describe(value: Any, depth: int = 4) -> str:
+    """What a function without a file computes: its bytecode, and the values that it holds."""
+    if isinstance(value, functools.partial):
+        parts = [value.func, *value.args, *sorted(value.keywords), *value.keywords.values()]
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, *value.co_names, *value.co_consts]
+    elif inspect.isfunction(value) and not value.__module__.startswith("cljax."):
+        held = inspect.getclosurevars(value)
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__]
+        parts += [each for _, each in sorted((held.globals | held.nonlocals).items())]  # type: ignore[operator]
+    else:
+        return re.sub(r" at 0x\w+", "", repr(value))
+    return str([_describe(part, depth - 1) for part in parts] if depth else None)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

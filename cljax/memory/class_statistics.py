@@ -38,16 +38,24 @@ class ClassStatistics:
     def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array, sign: int = 1) -> Self:
         """Adds `features` [B, D] where `mask` holds or, with `sign` −1, takes added ones out."""
         weights, classes = mask.astype(jnp.float32), len(self.counts)
-        batch_counts = jax.ops.segment_sum(weights, labels, classes)
-        batch_sums = jax.ops.segment_sum(features * weights[:, None], labels, classes)
+        # Only the batch's classes are read and written, so the cost does not grow with K.
+        touched, places = jnp.unique(
+            labels, return_inverse=True, size=min(len(labels), classes), fill_value=classes
+        )
+        before, means = self.counts[touched], self.means[touched]
+        batch_counts = jax.ops.segment_sum(weights, places, len(touched))
+        batch_sums = jax.ops.segment_sum(features * weights[:, None], places, len(touched))
         batch_means = batch_sums / batch_counts.clip(1)[:, None]
-        counts = self.counts + sign * batch_counts
-        shifts = batch_means - self.means
-        means = self.means + (sign * batch_counts / counts.clip(1))[:, None] * shifts
+        counts, shifts = before + sign * batch_counts, batch_means - means
+        means += (sign * batch_counts / counts.clip(1))[:, None] * shifts
         # Chan's rule for merging two scatters, with the term for the shifted means folded in.
-        shifts *= jnp.sqrt(self.counts / counts.clip(1))[:, None]
-        rows = (features - (batch_means - shifts)[labels]) * weights[:, None]
-        return type(self)(counts, means, self.scatter + _dot(sign * rows.T, rows))
+        shifts *= jnp.sqrt(before / counts.clip(1))[:, None]
+        rows = (features - (batch_means - shifts)[places]) * weights[:, None]
+        return type(self)(
+            self.counts.at[touched].set(counts, mode="drop"),
+            self.means.at[touched].set(means, mode="drop"),
+            self.scatter + _dot(sign * rows.T, rows),
+        )
 
     def solve(self, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """Returns the weights [D, K] and biases [K] of ridge regression on one-hot targets.

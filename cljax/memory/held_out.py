@@ -39,18 +39,27 @@ class HeldOut:
         self, features: jax.Array, labels: jax.Array, mask: jax.Array, priorities: jax.Array
     ) -> Self:
         classes, slots = self.priorities.shape
-        offered = jnp.where((jnp.arange(classes)[:, None] == labels) & mask, priorities, 0)
-        best, sources = jax.lax.top_k(jnp.concatenate([self.priorities, offered], axis=1), slots)
-        old = jax.vmap(lambda held, rows: held[rows])(self.features, sources.clip(max=slots - 1))
-        new = features[(sources - slots).clip(0)]
-        return type(self)(jnp.where((sources < slots)[..., None], old, new), best)
+        touched = jnp.unique(labels, size=min(len(labels), classes), fill_value=classes)
+        arriving = jnp.where((touched[:, None] == labels) & mask, priorities, 0)
+        best, sources = jax.lax.top_k(jnp.hstack([self.priorities[touched], arriving]), slots)
+        old = self.features[touched[:, None], sources.clip(max=slots - 1)]
+        kept = jnp.where((sources < slots)[..., None], old, features[(sources - slots).clip(0)])
+        return type(self)(
+            self.features.at[touched].set(kept, mode="drop"),
+            self.priorities.at[touched].set(best, mode="drop"),
+        )
 
-    def rows(self, counts: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def rows(self, counts: jax.Array, most: int | None = None) -> tuple[jax.Array, ...]:
         """Returns features, labels and mask of up to a quarter of each class of `counts` [K].
 
-        A class of two or three gives one example, and a class of one gives none.
+        A class of two or three gives one example, and a class of one gives none. Of more than
+        `most` rows in all, those of highest priority are returned.
         """
         classes, slots, size = self.features.shape
         quota = jnp.maximum(jnp.floor(counts * _LARGEST_SHARE_HELD_OUT), counts > 1)
-        mask = (jnp.arange(slots) < quota[:, None]) & (self.priorities > 0)
-        return self.features.reshape(-1, size), jnp.repeat(jnp.arange(classes), slots), mask.ravel()
+        mask = ((jnp.arange(slots) < quota[:, None]) & (self.priorities > 0)).ravel()
+        rows = self.features.reshape(-1, size), jnp.repeat(jnp.arange(classes), slots), mask
+        if most is None or most >= len(mask):
+            return rows
+        best = jax.lax.top_k(self.priorities.ravel() * mask, most)[1]
+        return tuple(column[best] for column in rows)

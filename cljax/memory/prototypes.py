@@ -29,6 +29,10 @@ class Prototypes:
             self.squares + (members * jnp.square(features).sum(axis=1)).sum(axis=1),
         )
 
+    def or_else(self, other: Self) -> Self:
+        """Takes the classes that have no example here from `other`."""
+        return jax.tree.map(lambda a, b: jnp.where(self.counts > 0, a.T, b.T).T, self, other)
+
     @property
     def means(self) -> jax.Array:
         """[K, D]; zero for a class with no example."""

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.keys import fast_key
 from cljax.core import PyTree
 
 
@@ -47,7 +48,7 @@ class Reservoir:
         size = len(jax.tree.leaves(rows)[0])
         mask = jnp.ones(size, bool) if mask is None else mask
         earlier = self.offered + jnp.cumsum(mask) - 1
-        drawn = jax.random.randint(key, (size,), 0, earlier + 1)
+        drawn = jax.random.randint(fast_key(key), (size,), 0, earlier + 1)
         slots = jnp.where(mask, jnp.where(earlier < self.capacity, earlier, drawn), self.capacity)
         # A scatter leaves the winner among equal indices open, so keep only the last.
         overwritten = jnp.triu(slots[:, None] == slots, k=1).any(axis=1)
@@ -69,7 +70,7 @@ def _distinct(key: jax.Array, size: int, limit: jax.Array) -> jax.Array:
     """
     order = jnp.arange(size)
     tops = jnp.maximum(limit - size, 0) + order
-    drawn = jax.random.randint(key, (size,), 0, tops + 1)
+    drawn = jax.random.randint(fast_key(key), (size,), 0, tops + 1)
     repeats = ((drawn[:, None] == drawn) & (order[:, None] > order)).any(axis=1)
 
     def follow(search: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -4,6 +4,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import PyTree, State
 from cljax.models.network import train_forward
 from cljax.objectives import cross_entropy
@@ -13,14 +18,15 @@ from cljax.steps.sharding import shard_rows
 from cljax.steps.supervised import Supervised, supervised
 
 
-def agem(setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32) -> Supervised:
+@declare("A-GEM", "A-GEM: never steps against a replay batch's gradient", rates=RIVAL_RATES)
+def agem(setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32) -> Supervised:
     """Where the gradient g opposes a replay batch's gradient r, g ← g − (g·r / r·r)·r.
 
     The buffer takes in each task at its end or, on a stream, each batch after its step.
     """
 
     def project(state: State, gradients: PyTree, key: jax.Array) -> PyTree:
-        sample_key, augment_key, dropout_key = jax.random.split(key, 3)
+        sample_key, augment_key, dropout_key = split(key, 3)
         rows, mask = shard_rows(state.memory["buffer"].sample(replay_batch_size, sample_key))
         inputs = setup.training_inputs(rows["images"], augment_key)
 

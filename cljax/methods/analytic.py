@@ -9,6 +9,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.class_statistics import ClassStatistics
@@ -20,24 +25,52 @@ from cljax.steps.setup import Setup
 
 # Ridge outputs lie near 0 and 1, so these reach from hardly sure to certain.
 _TEMPERATURES = (0.01, 1.0, 41)
+# These bound the held-out rows, or memory and time would grow with the square of the classes.
+_CLASSES_HELD, _CLASSES_SCORED = 400, 100
+# Chosen on validation data.
+_PRESETS = {
+    (*MNIST, "cifar10_small"): {
+        "train.batch_size": 250,
+        "run.eval_batch_size": 250,
+        "run.log_steps": 20,
+        "method.filters": 128,
+    },
+    "sample": {"scenario.kind": "split", "method.filters": 64},
+    ("cifar10", "svhn", "cifar100", "stl10", "tiny_imagenet"): {
+        "train.batch_size": 500,
+        "run.eval_batch_size": 250,
+        "run.log_steps": 20,
+        "method.filters": 320,
+        "method.ridges": (0.003, 0.01, 0.03, 0.1),
+    },
+    ("cifar10", "cifar10_small", "cifar100", "stl10", "tiny_imagenet"): {"method.mirror": True},
+    ("cifar10", "svhn"): {"method.held_out_per_class": 100},
+    ("images", "imagenet100"): {
+        "model.pretrained": "timm/resnet50.a1_in1k",
+        "train.batch_size": 16,
+        "run.eval_batch_size": 16,
+    },
+}
 
 
+@declare("Analytic", "a closed-form head on patch features or on a pretrained backbone", presets=_PRESETS, has_own_budget=True, rates=RIVAL_RATES)
 def analytic(
     setup: Setup,
-    ridges: Sequence[float] = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0),
-    held_out_per_class: int = 25,
-    filters: int = 256,
-    patch_size: int = 4,
-    threshold: float = 0.5,
-    whitening_floor: float = 0.1,
+    ridges: Rates = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0),
+    held_out_per_class: Annotated[int, between(1, 1000)] = 25,
+    filters: Annotated[int, between(1, 1024)] = 256,
+    patch_size: Annotated[int, between(2, 16)] = 4,
+    threshold: Weight = 0.5,
+    whitening_floor: Positive = 0.1,
     mirror: bool = False,
 ) -> Method:
-    """Uses the frozen backbone if it is pretrained, and else patch features from the first task.
+    """Uses a pretrained or a user's backbone, frozen, and else the first task's patch features.
 
     Args:
       setup: of its budget nothing is used; each task is read once.
       ridges: the candidates for λ, as multiples of the Gram matrix's mean diagonal.
-      held_out_per_class: the feature vectors kept for choosing λ and the temperature.
+      held_out_per_class: the feature vectors kept for choosing λ and the temperature. Beyond 400
+        classes they share the room of 400, and the room of 100 is scored.
       filters: the number of patch filters. Each gives 18 features.
       patch_size: a patch's side.
       threshold: what a filter's response must exceed.
@@ -45,16 +78,21 @@ def analytic(
       mirror: whether patch features are the same for an image and its mirror image.
     """
 
+    has_backbone = setup.is_pretrained or setup.has_own_network
+    setup = setup.replace(network=setup.network.clone(frozen=("*",)))
+    slots = min(held_out_per_class, max(held_out_per_class * _CLASSES_HELD // setup.num_classes, 1))
+
     def features_of(state: State, images: jax.Array) -> jax.Array:
-        if not setup.is_pretrained:
+        if not has_backbone:
             return state.memory["patches"].features(to_float(images), threshold, mirror)
         outputs = eval_forward(setup.network, state.params, state.batch_stats, to_float(images), ())
-        return unit_rows(jnp.sqrt(outputs["features"]))  # evens out the heavy tails after a ReLU
+        features = outputs["features"]  # the root evens out their heavy tails
+        return unit_rows(jnp.sign(features) * jnp.sqrt(jnp.abs(features)))
 
     def init(key: jax.Array) -> State:
-        if setup.is_pretrained:
+        if has_backbone:
             state = setup.new_state(key)
-            state = state.replace(params={"backbone": state.params["backbone"]})
+            state = state.replace(params={k: v for k, v in state.params.items() if k == "backbone"})
         else:
             bank = PatchBank.empty(filters, patch_size, setup.image_shape[2])
             state = setup.empty_state().with_memory(patches=bank)
@@ -62,7 +100,7 @@ def analytic(
         classes, size = setup.num_classes, jax.eval_shape(features_of, state, blank).shape[1]
         return state.with_memory(
             statistics=ClassStatistics.empty(classes, size),
-            held_out=HeldOut.empty(classes, held_out_per_class, size),
+            held_out=HeldOut.empty(classes, slots, size),
             weights=jnp.zeros((size, classes)),
             biases=jnp.zeros(classes),
             ridge=jnp.float32(ridges[0]),
@@ -84,8 +122,8 @@ def analytic(
         ), {}
 
     def solve(state: State) -> State:
-        statistics = state.memory["statistics"]
-        ridge, temperature = choose_settings(statistics, state.memory["held_out"], ridges)
+        statistics, most = state.memory["statistics"], held_out_per_class * _CLASSES_SCORED
+        ridge, temperature = choose_settings(statistics, state.memory["held_out"], ridges, most)
         weights, biases = statistics.solve(ridge)
         return state.with_memory(
             weights=weights, biases=biases, ridge=ridge, temperature=temperature
@@ -100,27 +138,27 @@ def analytic(
     statistics_stage = Stage("statistics", 1, accumulate)
 
     def stages(task: int) -> tuple[Stage, ...]:
-        fits_filters = task == 0 and not setup.is_pretrained
+        fits_filters = task == 0 and not has_backbone
         return (patch_stage, statistics_stage) if fits_filters else (statistics_stage,)
 
-    return Method(init=init, stages=stages, predict=predict, end_task=solve)
+    return Method(init=init, stages=stages, predict=predict, end_task=solve, setup=setup)
 
 
 def choose_settings(
-    statistics: ClassStatistics, held_out: HeldOut, ridges: Sequence[float]
+    statistics: ClassStatistics, held_out: HeldOut, ridges: Sequence[float], most: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the ridge and temperature with the best class-balanced likelihood on held-out rows.
 
     The candidates are fitted without those rows. As in Platt scaling, n rows can vouch for a
     confidence of (n + 1)/(n + 2) at most, so a few lucky ones do not make the model certain.
     """
-    features, labels, mask = held_out.rows(statistics.counts)
+    features, labels, mask = held_out.rows(statistics.counts, most)
     rest = statistics.add(features, labels, mask, sign=-1)
     present, classes = statistics.counts > 0, len(statistics.counts)
     row_weights = mask / jax.ops.segment_sum(1.0 * mask, labels, classes).clip(1)[labels]
-    doubt = 1 / (mask.sum() + 2)
+    smoothing = 1 / (mask.sum() + 2)
     is_label = labels[:, None] == jnp.arange(classes)
-    targets = jnp.where(is_label, 1 - doubt, doubt / (present.sum() - 1).clip(1)) * present
+    targets = jnp.where(is_label, 1 - smoothing, smoothing / (present.sum() - 1).clip(1)) * present
     temperatures = jnp.geomspace(*_TEMPERATURES)
 
     def losses_at(ridge: jax.Array) -> jax.Array:

@@ -2,11 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import contrastive_view, to_float
 from cljax.steps.teacher import Teacher, renew_teacher
-from cljax.methods.adam import adam_step, with_adam
 from cljax.objectives.distillation import asymmetric_supcon_loss, relation_distillation
 from cljax.steps.contrastive import embed_views, with_projection_head
 from cljax.steps.features import LinearClassifier, features_of
@@ -15,17 +20,19 @@ from cljax.steps.setup import Setup
 from cljax.steps.supervised import with_replay
 
 
+@declare("Co2L", "contrastive features with relation distillation, then a linear classifier", presets={MNIST: {"method.least_area": 0.7}},  # a smaller crop may show another digit
+optimizer="adam")
 def co2l(
     setup: Setup,
-    buffer_size: int = 200,
-    replay_batch_size: int = 32,
-    temperature: float = 0.5,
-    student_temperature: float = 0.2,
-    teacher_temperature: float = 0.01,
-    distillation_weight: float = 1.0,
-    least_area: float = 0.2,
-    classifier_epochs: float = 2.0,
-    classifier_learning_rate: float = 0.03,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    temperature: Positive = 0.5,
+    student_temperature: Positive = 0.2,
+    teacher_temperature: Positive = 0.01,
+    distillation_weight: Weight = 1.0,
+    least_area: Share = 0.2,
+    classifier_epochs: Positive = 2.0,
+    classifier_learning_rate: Positive = 0.03,
 ) -> Method:
     """Learns features with asymmetric SupCon + λ·(relation distillation), then a linear classifier.
 
@@ -35,15 +42,16 @@ def co2l(
     setup.require_boundaries("Co2L")
     setup = with_projection_head(setup)
     rule = replay_rule(setup, buffer_size, replay_batch_size, "task_end")
+    optimizer = setup.optimizer_for("contrastive", optax.adam)
     classifier = LinearClassifier(setup, classifier_learning_rate)
 
     def init(key: jax.Array) -> State:
-        state = classifier.reset(with_adam(setup.new_state(key), "contrastive"))
+        state = classifier.reset(optimizer.init(setup.new_state(key)))
         teacher = Teacher.empty(setup.network, setup.image_shape, setup.num_classes)
         return state.with_memory(teacher=teacher, **rule.init_memory(state.params))
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        replay_key, dropout_key, *view_keys = jax.random.split(key, 4)
+        replay_key, dropout_key, *view_keys = split(key, 4)
         images, labels, mask, _ = with_replay(rule, state, batch, replay_key)
         views = [
             contrastive_view(to_float(images), k, least_area, setup.augment) for k in view_keys
@@ -51,7 +59,8 @@ def co2l(
         anchors = mask & (jnp.arange(len(mask)) < len(batch.mask))
         labels, both, anchors = (jnp.tile(column, 2) for column in (labels, mask, anchors))
         teacher = state.memory["teacher"]
-        past = teacher.outputs(setup.network, jnp.concatenate(views), ("projection",))["projection"]
+        outputs = teacher.outputs(setup.network, jnp.concatenate(views), ("projection",), state)
+        past = outputs["projection"]
 
         def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
             a, b, stats = embed_views(setup, params, state.batch_stats, views, mask, dropout_key)
@@ -60,18 +69,18 @@ def co2l(
             contrast = asymmetric_supcon_loss(z, labels, both, anchors, temperature)
             return contrast + distillation_weight * teacher.exists * drift, stats
 
-        return adam_step(state, "contrastive", setup.learning_rate, loss_of)
+        return optimizer.descend(state, batch, loss_of)
 
     def balanced(state: State, batch: Batch, key: jax.Array) -> tuple[jax.Array, ...]:
         images, labels, mask, _ = with_replay(rule, state, batch, key)
         peers = ((labels[:, None] == labels) & mask).sum(axis=1)
         return features_of(setup, state, images), labels, mask / peers.clip(1)
 
-    stages = (
+    stages = setup.each_task(
         Stage("contrastive", setup.epochs, step),
         classifier.stage(classifier_epochs, balanced),
         *rule.closing_stages,
     )
     return Method(
-        init=init, stages=lambda task: stages, predict=classifier.predict, end_task=renew_teacher
+        init=init, stages=stages, predict=classifier.predict, end_task=renew_teacher, setup=setup
     )

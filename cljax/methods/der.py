@@ -3,26 +3,36 @@
 import jax
 import jax.numpy as jnp
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import State
 from cljax.objectives import cross_entropy, masked_mean
 from cljax.steps.replay import replay_rule
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Replay, Supervised, supervised
 
+_PRESETS = {"*": {"method.logit_weight": 0.3}, DOMAIN_IL: {"method.logit_weight": 1.0}}
+_RATES = {(*PHOTOS, "split_mnist", "disjoint_mnist"): 0.03}
 
+
+@declare("DER", "dark experience replay: replays stored logits", presets=_PRESETS, rates=_RATES)
 def der(
-    setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32, logit_weight: float = 1.0
+    setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32, logit_weight: Weight = 1.0
 ) -> Supervised:
     """CE(batch) + α·mean (z′ − h(x′))², with z′ the logits that x′ had when it was stored."""
     return derpp(setup, buffer_size, replay_batch_size, logit_weight, label_weight=0.0)
 
 
+@declare("DER++", "DER++: replays stored logits and labels", presets=_PRESETS, rates=_RATES | RIVAL_RATES)
 def derpp(
     setup: Setup,
-    buffer_size: int = 200,
-    replay_batch_size: int = 32,
-    logit_weight: float = 1.0,
-    label_weight: float = 0.5,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    logit_weight: Weight = 1.0,
+    label_weight: Weight = 0.5,
 ) -> Supervised:
     """DER's loss + β·CE(a second replay batch), with α `logit_weight` and β `label_weight`."""
     rule = replay_rule(
@@ -35,7 +45,7 @@ def derpp(
     drawn = min(replay_batch_size, buffer_size)
 
     def replay(state: State, key: jax.Array) -> Replay:
-        keys = jax.random.split(key, 2 if label_weight else 1)
+        keys = split(key, 2 if label_weight else 1)
         draws = [state.memory["buffer"].sample(drawn, each) for each in keys]
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *draws)
 

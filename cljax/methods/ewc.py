@@ -4,13 +4,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import PyTree, State
-from cljax.methods.oewc import fisher_rule
+from cljax.steps.fisher import fisher_rule
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Supervised, supervised
 
 
-def ewc(setup: Setup, ewc_lambda: float = 0.7) -> Supervised:
+@declare("EWC", "elastic weight consolidation", rates=RIVAL_RATES)
+def ewc(setup: Setup, ewc_lambda: Weight = 0.7) -> Supervised:
     """Adds λ·Σ_t Σ F_t·(θ − θ_t)² to the loss: a penalty for each earlier task t.
 
     Up to a constant, that is one penalty with F = Σ F_t and θ* = Σ F_t·θ_t / F, so neither the
@@ -23,7 +29,7 @@ def ewc(setup: Setup, ewc_lambda: float = 0.7) -> Supervised:
         anchor = jax.tree.map(
             lambda old, now, new, total: old + (now - old) * new / jnp.maximum(total, 1e-30),
             state.memory["anchor"],
-            state.params,
+            setup.trained(state.params),
             newest,
             fisher,
         )

@@ -3,6 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Batch, Method, State
 from cljax.methods.sgd import sgd
 from cljax.objectives.classification import restrict
@@ -23,18 +28,22 @@ def translated(
     return features[:, None] + (means - means[sources]), labels[:, None] == sources
 
 
+@declare("FeTrIL", "a frozen backbone, with old classes' features translated from new ones", presets={"sample": {"scenario.kind": "split"}}, rates=RIVAL_RATES)
 def fetril(
-    setup: Setup, classifier_epochs: float = 2.0, classifier_learning_rate: float = 0.03
+    setup: Setup, classifier_epochs: Positive = 2.0, classifier_learning_rate: Positive = 0.03
 ) -> Method:
     """Trains the backbone on the first task only, and a linear classifier anew after each task.
 
     An old class is stood in for by a new class's features, moved to the old class's mean.
     """
     setup.require_new_classes("FeTrIL")
+    if setup.is_pretrained:
+        setup = setup.replace(network=setup.network.clone(frozen=("*",)))
+    start = sgd(setup)
     classifier = LinearClassifier(setup, classifier_learning_rate)
 
     def init(key: jax.Array) -> State:
-        state = classifier.reset(setup.new_state(key))
+        state = classifier.reset(start.init(key))
         return state.with_memory(prototypes=empty_prototypes(setup))
 
     def examples(state: State, batch: Batch, key: jax.Array) -> tuple[jax.Array, ...]:
@@ -45,7 +54,7 @@ def fetril(
         return moved.reshape(len(labels), -1), labels, 1.0 * counts.ravel()
 
     later = prototype_stage(setup), classifier.stage(classifier_epochs, examples)
-    first = later if setup.is_pretrained else (*sgd(setup).stages(0), *later)
+    first = later if setup.is_pretrained else (*start.stages(0), *later)
     return Method(
-        init=init, stages=lambda task: later if task else first, predict=classifier.predict
+        init=init, stages=lambda task: later if task else first, predict=classifier.predict, setup=setup
     )

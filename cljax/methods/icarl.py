@@ -6,13 +6,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Method, PyTree, State
 from cljax.memory import Reservoir
 from cljax.memory.herding import UNRANKED, herding_ranks
 from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.objectives import masked_mean
 from cljax.objectives.contrastive import unit_rows
-from cljax.steps.features import empty_prototypes, features_of, in_batches
+from cljax.steps.features import empty_prototypes, features_of, in_batches, prototype_stage
 from cljax.steps.replay import empty_buffer, filling_stage
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, supervised
@@ -21,14 +26,16 @@ from cljax.steps.supervised import Forward, Rule, supervised
 _SHARPNESS = 20.0
 
 
+@declare("iCaRL", "herded exemplars, distillation and the nearest class mean", presets={"sample": {"scenario.kind": "split"}}, rates=RIVAL_RATES)
 def icarl(
-    setup: Setup, buffer_size: int = 200, replay_batch_size: int = 32, candidates: int = 2000
+    setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32, candidates: Annotated[int, between(1, 1_000_000)] = 2000
 ) -> Method:
     """Binary cross-entropies with distilled targets, herded exemplars, and the nearest class mean.
 
     An old class's target is the teacher's sigmoid, and a new one's is its label. After a task,
     each class keeps its first buffer_size / classes exemplars. New ones are herded from a uniform
-    sample of `candidates` images of the task, or of `buffer_size` if that is more.
+    sample of `candidates` images of the task, or of `buffer_size` if that is more. A class that
+    gets no exemplar keeps its last mean, or that of all its images.
     """
     setup.require_new_classes("iCaRL")
     pool_size = max(candidates, buffer_size)
@@ -43,7 +50,7 @@ def icarl(
 
     def class_loss(state: State, forward: Forward) -> jax.Array:
         teacher = state.memory["teacher"]
-        past = jax.nn.sigmoid(teacher.outputs(setup.network, forward.inputs)["class"])
+        past = jax.nn.sigmoid(teacher.outputs(setup.network, forward.inputs, state=state)["class"])
         is_label = forward.labels[:, None] == jnp.arange(setup.num_classes)
         targets = jnp.where(state.task_classes, is_label, past)
         losses = optax.sigmoid_binary_cross_entropy(forward.outputs["class"], targets)
@@ -61,10 +68,11 @@ def icarl(
         best = jnp.argsort(ranks)[:buffer_size]
         kept = ranks[best] < quota
         exemplars = jax.tree.map(lambda column: column[best], rows | {"ranks": ranks})
+        means = empty_prototypes(setup).add(features[best], labels[best], kept)
         return renew_teacher(state).with_memory(
             buffer=Reservoir(exemplars, kept.sum(dtype=jnp.int32)),
             candidates=jax.tree.map(jnp.zeros_like, pool),
-            prototypes=empty_prototypes(setup).add(features[best], labels[best], kept),
+            prototypes=means.or_else(state.memory["prototypes"]),
         )
 
     def predict(state: State, images: jax.Array) -> jax.Array:
@@ -75,7 +83,9 @@ def icarl(
         init_memory=init_memory,
         replay=lambda state, key: state.memory["buffer"].sample(replay_batch_size, key),
         class_loss=class_loss,
-        closing_stages=(filling_stage("candidates"),),
+        closing_stages=(filling_stage("candidates"), prototype_stage(setup)),
     )
     training = supervised(setup, rule)
-    return Method(init=training.init, stages=training.stages, predict=predict, end_task=end_task)
+    return Method(
+        init=training.init, stages=training.stages, predict=predict, end_task=end_task, setup=setup
+    )

@@ -2,6 +2,11 @@
 
 import jax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import PyTree, State
 from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.objectives.classification import restrict, cross_entropy
@@ -10,8 +15,9 @@ from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, Supervised, supervised
 
 
+@declare("LwF", "learning without forgetting: distils the last task's network", rates=RIVAL_RATES)
 def lwf(
-    setup: Setup, distillation_weight: float = 1.0, distillation_temperature: float = 2.0
+    setup: Setup, distillation_weight: Weight = 1.0, distillation_temperature: Positive = 2.0
 ) -> Supervised:
     """CE among the task's classes + λ·(distillation of the old classes' outputs on new images)."""
     setup.require_boundaries("LwF")
@@ -21,7 +27,7 @@ def lwf(
 
     def class_loss(state: State, forward: Forward) -> jax.Array:
         teacher, logits, mask = state.memory["teacher"], forward.outputs["class"], forward.mask
-        past = teacher.outputs(setup.network, forward.inputs)["class"]
+        past = teacher.outputs(setup.network, forward.inputs, state=state)["class"]
         drift = logit_distillation(logits, past, teacher.classes, mask, distillation_temperature)
         new = cross_entropy(restrict(logits, state.task_classes), forward.labels, mask)
         return new + distillation_weight * drift

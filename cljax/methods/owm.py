@@ -10,6 +10,11 @@ import optax
 import psutil
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
@@ -18,39 +23,58 @@ from cljax.models.mlp import MLP
 from cljax.models.network import eval_forward, init_network, train_forward
 from cljax.models.taps import LayerPath, PerLayer, tap_layers, zero_offsets
 from cljax.objectives import cross_entropy, masked_mean
+from cljax.steps.coverage import check_coverage, check_projectors_fit
 from cljax.steps.setup import Setup
 
-# A step or a save holds the projectors, their successors, and a copy on its way to the disk.
-_COPIES_IN_MEMORY = 3
+Factors = dict[LayerPath, tuple[jax.Array, jax.Array]]
+
+_PRESETS = {
+    "*": {"method.sigma": 0.9, "method.sigma_ratio": 0.95},
+    PHOTOS: CONVNET,
+    (*DOMAIN_IL, "split_mnist", "mnist360"): NARROW
+    | {"train.epochs": 3.0, "method.smoothing_epochs": 1},
+    "sample": {"scenario.kind": "split"},
+    "mnist360": {"train.epochs": 1.0},
+    "disjoint_mnist": DISJOINT_MNIST
+    | {
+        "train.learning_rate": 0.2,
+        "method.restart_momentum": False,
+        "method.clip_first": True,
+        "method.dense_alpha": (0.9, 0.6),
+        "method.dense_alpha_decay": (0.001, 1.0),
+        "method.sigma": 1.0,
+        "method.sigma_ratio": 0.9,
+    },
+    ("cifar10", "cifar10_small"): {"method.sigma": 1.0, "method.sigma_ratio": 0.9},
+    # Two fifths of the papers' 25 epochs, at a rate chosen on validation data.
+    "cifar10_small": NARROW
+    | {"train.epochs": 10.0, "train.learning_rate": 0.03, "method.smoothing_epochs": 4},
+    "images": NARROW | {"train.batch_size": 16},
+    "imagenet100": {"run.eval_batch_size": 32},
+}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Projected(Method):
-    """OWM, with the setup that a wrapper needs."""
-
-    setup: Setup
-
-
+@declare("OWM", "orthogonal weight modification", presets=_PRESETS, has_own_budget=True)
 def owm(
     setup: Setup,
-    momentum: float = 0.9,
+    momentum: Fraction = 0.9,
     restart_momentum: bool = True,
-    clip_norm: float = 10.0,
+    clip_norm: Positive = 10.0,
     clip_first: bool = False,
-    conv_alpha_decay: float = 1e-5,
-    dense_alpha: Sequence[float] = (1.0,),
-    dense_alpha_decay: Sequence[float] = (1e-4, 0.01, 0.1),
+    conv_alpha_decay: Positive = 1e-5,
+    dense_alpha: Rates = (1.0,),
+    dense_alpha_decay: Rates = (1e-4, 0.01, 0.1),
     smoothing: bool = False,
-    sigma: float = 1.0,
-    sigma_ratio: float = 0.9,
-    smoothing_epochs: int = 10,
-) -> Projected:
+    sigma: Positive = 1.0,
+    sigma_ratio: Positive = 0.9,
+    smoothing_epochs: Count = 10,
+) -> Method:
     """SGD on gradients that are projected away from the mean inputs of all earlier steps.
 
     Args:
       setup: the network and the budget.
-      momentum: of SGD.
-      restart_momentum: whether momentum starts from zero in each task.
+      momentum: of its own SGD. If the setup has an optimiser, that one's updates are projected.
+      restart_momentum: whether the optimiser starts anew in each task.
       clip_norm: the limit on the norm of the whole projected gradient.
       clip_first: limit each layer's gradient before its projection instead.
       conv_alpha_decay: a convolution's α is this to the power of the progress λ through the task.
@@ -62,15 +86,15 @@ def owm(
       smoothing_epochs: the number of epochs between changes of σ.
     """
     setup.require_boundaries("OWM")
-    if smoothing and isinstance(setup.network.backbone, MLP):
-        raise UserError("An MLP has no feature maps to smooth. Set method.smoothing=False.")
-    shapes, _ = jax.eval_shape(
-        lambda: init_network(setup.network, jax.random.key(0), setup.image_shape)
-    )
+    if smoothing:
+        setup.require_maps("OWM's smoothing", "method.smoothing=False")
+    shapes = setup.trained(setup.parameter_shapes())
     sizes = projector_sizes(shapes)
-    _check_projectors_fit(sizes)
+    check_projectors_fit(sizes)
+    check_coverage(setup, shapes)
     dense_layers = [path for path in sizes if flatten_dict(shapes)[*path, "kernel"].ndim == 2]
-    projection, sgd = orthogonal_projection(), optax.sgd(setup.learning_rate, momentum)
+    projection = orthogonal_projection()
+    optimizer = setup.optimizer_for("sgd", lambda rate: optax.sgd(rate, momentum))
 
     def alpha_of(path: LayerPath, progress: jax.Array) -> jax.Array:
         if path not in dense_layers:
@@ -86,12 +110,18 @@ def owm(
 
     def init(key: jax.Array) -> State:
         state = setup.new_state(key)
-        state = state.with_memory(projectors=projection.init(state.params))
-        state = state.with_memory(sigma=jnp.float32(sigma)) if smoothing else state
-        return stop_momentum(state, key)
+        state = state.with_memory(projectors=projection.init(setup.trained(state.params)))
+        return optimizer.init(state.with_memory(sigma=jnp.float32(sigma)) if smoothing else state)
 
-    def stop_momentum(state: State, key: jax.Array) -> State:
-        return state.with_optimizers(sgd=sgd.init(state.params))
+    def project(
+        state: State, batch: Batch, tree: PyTree, rows: PerLayer, factors: Factors | None
+    ) -> tuple[PyTree, State]:
+        rows = {path: mean for path, mean in rows.items() if path in sizes}
+        alpha = {path: alpha_of(path, batch.progress) for path in rows}
+        tree, projectors = projection.update(
+            tree, state.memory["projectors"], mean_inputs=rows, alpha=alpha, factors=factors
+        )
+        return tree, state.with_memory(projectors=projectors)
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
         if smoothing:
@@ -101,21 +131,18 @@ def owm(
         gradients, rows, factors, batch_stats, metrics = _backward(
             setup, state, batch, key, blur(state)
         )
+        params, gradients = state.params, setup.trained(gradients)
         if clip_first:
             gradients, factors = _clip_each_layer(gradients, factors, clip_norm)
-        gradients, projectors = projection.update(
-            gradients,
-            state.memory["projectors"],
-            mean_inputs=rows,
-            alpha={path: alpha_of(path, batch.progress) for path in rows},
-            factors=factors,
-        )
+        if setup.optimizer is None:
+            gradients, state = project(state, batch, gradients, rows, factors)
         if not clip_first:
             gradients = optax.tree.scale(_clip_factor(gradients, clip_norm), gradients)
-        updates, velocity = sgd.update(gradients, state.optimizers["sgd"])
-        params = optax.apply_updates(state.params, updates)
-        state = state.replace(params=params, batch_stats=batch_stats)
-        return state.with_optimizers(sgd=velocity).with_memory(projectors=projectors), metrics
+        updates, state = optimizer.updates(state, batch, params, gradients, value=metrics["loss"])
+        if setup.optimizer is not None:  # Adam or a decay would undo an earlier projection
+            updates, state = project(state, batch, updates, rows, None)
+        moved = optimizer.moved(params, updates)
+        return state.replace(params=moved, batch_stats=batch_stats), metrics
 
     def diagnostics(state: State) -> Metrics:
         projectors = state.memory["projectors"]
@@ -126,19 +153,16 @@ def owm(
             setup.network, state.params, state.batch_stats, to_float(images), **blur(state)
         )["class"]
 
-    begin = stop_momentum if restart_momentum else None
-    stages = (Stage("owm", setup.epochs, step, begin=begin, diagnostics=diagnostics),)
-    return Projected(init=init, stages=lambda task: stages, predict=predict, setup=setup)
-
-
-Factors = dict[LayerPath, tuple[jax.Array, jax.Array]]
+    begin = (lambda state, key: optimizer.init(state)) if restart_momentum else None
+    stage = Stage("owm", setup.epochs, step, begin=begin, diagnostics=diagnostics)
+    return Method(init=init, stages=setup.each_task(stage), predict=predict, setup=setup)
 
 
 def _backward(
     setup: Setup, state: State, batch: Batch, key: jax.Array, options: dict[str, Any]
 ) -> tuple[PyTree, PerLayer, Factors, PyTree, Metrics]:
     """Returns the gradients, mean inputs, dense layers' factors, batch statistics and metrics."""
-    augment_key, dropout_key = jax.random.split(key)
+    augment_key, dropout_key = split(key)
     images = setup.training_inputs(batch.images, augment_key)
 
     def forward(params: PyTree) -> tuple[dict[str, jax.Array], PyTree]:
@@ -174,18 +198,4 @@ def _clip_each_layer(gradients: PyTree, factors: Factors, limit: float) -> tuple
         for layer in sorted({path[:-1] for path in flat})
     }
     clipped = unflatten_dict({path: scales[path[:-1]] * leaf for path, leaf in flat.items()})
-    return clipped, {path: (x, scales[path] * delta) for path, (x, delta) in factors.items()}
-
-
-def _check_projectors_fit(sizes: dict[LayerPath, int]) -> None:
-    statistics = jax.local_devices()[0].memory_stats() or {}  # a CPU has none
-    available = statistics.get("bytes_limit") or psutil.virtual_memory().total
-    needed = sum(4 * size**2 for size in sizes.values())
-    if _COPIES_IN_MEMORY * needed > available:
-        largest = max(sizes, key=sizes.__getitem__)
-        raise UserError(
-            f"OWM's projectors would take {needed / 1e9:.1f} GB, and training {_COPIES_IN_MEMORY} "
-            f"times that, but the device has {available / 1e9:.1f} GB. The largest is "
-            f"{sizes[largest]}×{sizes[largest]}, for {layer_name(largest)}.\n"
-            "Give that layer fewer inputs: lower model.channels, model.hidden or data.image_size."
-        )
+    return clipped, {path: (x, scales.get(path, 1) * d) for path, (x, d) in factors.items()}

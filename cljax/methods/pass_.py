@@ -2,10 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.steps.teacher import Teacher, renew_teacher
-from cljax.methods.adam import adam_step, with_adam
 from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
 from cljax.objectives.classification import restrict, cross_entropy
 from cljax.objectives.distillation import feature_distillation
@@ -15,11 +20,12 @@ from cljax.steps.setup import Setup
 _HEADS = ("class", "turn1", "turn2", "turn3")
 
 
+@declare("PASS", "noisy class prototypes, turned classes and feature distillation", presets={"sample": {"scenario.kind": "split"}}, optimizer="adam")
 def pass_(
     setup: Setup,
-    temperature: float = 0.1,
-    prototype_weight: float = 10.0,
-    distillation_weight: float = 10.0,
+    temperature: Positive = 0.1,
+    prototype_weight: Weight = 10.0,
+    distillation_weight: Weight = 10.0,
 ) -> Method:
     """CE over (class, turn) pairs + λ·CE(noisy old prototypes) + γ·‖features − the teacher's‖.
 
@@ -31,22 +37,23 @@ def pass_(
     head = setup.network.heads["class"]
     network = with_heads(setup.network, **{name: head.clone() for name in _HEADS[1:]})
     setup, classes = setup.replace(network=network), setup.num_classes
+    optimizer = setup.optimizer_for("adam", optax.adam)
 
     def init(key: jax.Array) -> State:
-        return with_adam(setup.new_state(key), "adam").with_memory(
+        return optimizer.init(setup.new_state(key)).with_memory(
             teacher=Teacher.empty(network, setup.image_shape, classes),
             prototypes=empty_prototypes(setup),
             radius=jnp.float32(0),
         )
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        augment_key, dropout_key, class_key, noise_key = jax.random.split(key, 4)
+        augment_key, dropout_key, class_key, noise_key = split(key, 4)
         upright = setup.training_inputs(batch.images, augment_key)
         turned = [jnp.rot90(upright, turns, axes=(1, 2)) for turns in range(4)]
         inputs, mask = jnp.stack(turned, 1).reshape(-1, *setup.image_shape), batch.mask.repeat(4)
         labels = (batch.labels[:, None] + classes * jnp.arange(4)).ravel()
         teacher = state.memory["teacher"]
-        past = teacher.outputs(network, inputs, ())["features"]
+        past = teacher.outputs(network, inputs, (), state)["features"]
         old = jax.random.categorical(
             class_key, restrict(0.0, teacher.classes), shape=batch.labels.shape
         )
@@ -67,12 +74,12 @@ def pass_(
             new = cross_entropy(logits(outputs), labels, mask)
             return new + jnp.where(teacher.exists, kept, 0), stats
 
-        return adam_step(state, "adam", setup.learning_rate, loss_of)
+        return optimizer.descend(state, batch, loss_of)
 
     def end_task(state: State) -> State:
         spread = jnp.sqrt(state.memory["prototypes"].variances.mean(where=state.seen_classes))
         radius = jnp.where(state.memory["teacher"].exists, state.memory["radius"], spread)
         return renew_teacher(state).with_memory(radius=radius)
 
-    stages = Stage("pass", setup.epochs, step), prototype_stage(setup)
-    return Method(init=init, stages=lambda task: stages, predict=setup.predict, end_task=end_task)
+    stages = setup.each_task(Stage("pass", setup.epochs, step), prototype_stage(setup))
+    return Method(init=init, stages=stages, predict=setup.predict, end_task=end_task, setup=setup)

@@ -5,11 +5,16 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import PyTree, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
 from cljax.memory import Reservoir
-from cljax.models.mlp import MLP
+from cljax.models.maps import grad_cam
 from cljax.models.network import Network, eval_forward, init_network
 from cljax.models.taps import PerLayer, tap_layers
 from cljax.objectives import masked_mean
@@ -27,32 +32,29 @@ def saliency(
 ) -> jax.Array:
     """Grad-CAM [B, h, w] of uint8 images at the last convolution, each scaled to a peak of 1."""
 
-    def scores(offsets: PerLayer) -> tuple[jax.Array, list[tuple[PyTree, jax.Array]]]:
-        outputs, _, layers = tap_layers(
-            lambda: eval_forward(network, params, batch_stats, to_float(images)), offsets
-        )
-        maps = [(path, output) for path, output in layers.items() if output.ndim == 4]
-        return jnp.take_along_axis(outputs["class"], labels[:, None], axis=1).sum(), maps
+    def logits_of() -> jax.Array:
+        return eval_forward(network, params, batch_stats, to_float(images))["class"]
 
-    path, maps = scores({})[1][-1]
-    slopes = jax.grad(lambda offset: scores({path: offset})[0])(jnp.zeros_like(maps))
-    heat = jax.nn.relu((maps * slopes.mean(axis=(1, 2), keepdims=True)).sum(-1, jnp.float32))
+    maps = {path: output for path, output in tap_layers(logits_of)[2].items() if output.ndim == 4}
+    if not maps:
+        raise UserError(
+            "RRR keeps the Grad-CAM maps of a Linen convolution, and this network has no feature "
+            "maps of one. Set model.name=convnet."
+        )
+    heat = grad_cam(logits_of, labels, *maps.popitem())
     return heat / (heat.max(axis=(1, 2), keepdims=True) + 1e-3)
 
 
+@declare("RRR", "replay that also keeps each stored image's Grad-CAM map", presets={MNIST: {"model.name": "convnet", "model.channels": (16, 32, 64), "run.eval_batch_size": 200}}, rates=RIVAL_RATES)
 def rrr(
     setup: Setup,
-    buffer_size: int = 200,
-    replay_batch_size: int = 32,
-    buffer_update: str = "task_end",
-    saliency_weight: float = 1.0,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    buffer_update: BufferUpdate = "task_end",
+    saliency_weight: Weight = 1.0,
 ) -> Supervised:
     """ER's loss + λ·mean |a replayed image's saliency − the one at the end of its own task|."""
     setup.require_boundaries("RRR")
-    if isinstance(setup.network.backbone, MLP):
-        raise UserError(
-            "RRR keeps Grad-CAM maps, and an MLP has no feature maps. Set model.name=convnet."
-        )
 
     def blank_row() -> dict[str, jax.Array]:
         def of_one_image() -> jax.Array:
@@ -81,5 +83,6 @@ def rrr(
         rows = rows | {"maps": maps, "explained": buffer.filled}
         return state.with_memory(buffer=Reservoir(rows, buffer.offered))
 
+    jax.eval_shape(blank_row)  # refuses a network without maps
     rule = replay_rule(setup, buffer_size, replay_batch_size, buffer_update, blank_row)
     return supervised(setup, rule.replace(class_loss=class_loss, end_task=explain_new_rows))

@@ -6,31 +6,61 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
 from cljax.models.convnet import ConvBlock, ConvNet
 from cljax.models.mlp import MLP
-from cljax.models.network import eval_forward, train_forward
+from cljax.models.network import eval_forward, merged, train_forward
 from cljax.objectives import norm_penalty, squared_penalty
 from cljax.steps import pretexts
 from cljax.steps.setup import Setup
 
 _MOMENTUM = 0.9
+_PRESETS = {
+    "*": {"method.smoothing": True},
+    PHOTOS: {"model.kernel_size": 3, "train.learning_rate": 0.1},
+    MNIST: {"method.pretext_epochs": 2.0},
+    # The blur slows learning, so that on OWM's budget the last classes are never predicted.
+    "sample": {"train.epochs": 5.0, "train.learning_rate": 0.03, "method.smoothing_epochs": 2},
+    # As on split_mnist, because OWM's MLP has no blocks for the pretext.
+    "disjoint_mnist": NARROW
+    | {
+        "train.epochs": 3.0,
+        "run.eval_batch_size": 200,
+        "method.restart_momentum": True,
+        "method.clip_first": False,
+        "method.dense_alpha": (1.0,),
+        "method.dense_alpha_decay": (1e-4, 0.01, 0.1),
+        "method.sigma": 0.9,
+        "method.sigma_ratio": 0.95,
+        "method.smoothing_epochs": 1,
+    },
+    "cifar10_small": {"method.pretext_epochs": 4.0},
+    "images": {"method.pretext_epochs": 5.0},
+    "svhn": {"method.penalty_a": 5.0, "method.penalty_b": 12.0},
+}
 
 
+@declare("S²C²IL", "a pretext on stochastic labels, then OWM with a smoothing curriculum", bases=("owm",), presets=_PRESETS)
 def s2c2il(
     base: Method,
-    pretext: str = "sla",
-    pretext_heads: int = 3,
-    pretext_classes: int = 2,
-    pretext_epochs: float = 50,
-    pretext_learning_rate: float = 1e-3,
-    pretext_weight_decay: float = 1e-5,
+    pretext: Literal["sla", "rotation", "colourisation", "none"] = "sla",
+    pretext_heads: Annotated[int, between(1, 64)] = 3,
+    pretext_classes: Annotated[int, between(2, 10_000)] = 2,
+    pretext_epochs: Positive = 50.0,
+    pretext_learning_rate: Positive = 1e-3,
+    pretext_weight_decay: Weight = 1e-5,
     weight_sharing: bool = True,
-    penalty: str = "code",
-    penalty_a: float = 10.0,
-    penalty_b: float = 18.0,
+    penalty: Literal["code", "paper"] = "code",
+    penalty_a: Weight = 10.0,
+    penalty_b: Weight = 18.0,
+    pretext_optimizer: optax.GradientTransformation | None = None,
 ) -> Method:
     """Before each task, trains the base's convolution blocks on a pretext, without projection.
 
@@ -47,15 +77,14 @@ def s2c2il(
       penalty: `code` for `norm_penalty`, `paper` for `squared_penalty`; from the second task on.
       penalty_a: holds the shared blocks near the previous task's.
       penalty_b: shrinks the heads (`code`) or the shared blocks (`paper`).
+      pretext_optimizer: takes the place of the pretext's SGD.
     """
     if pretext == "none":
         return base
-    setup: Setup | None = getattr(base, "setup", None)
-    if setup is None or isinstance(setup.network.backbone, MLP):
-        raise UserError(
-            "S²C²IL's pretext trains the convolution blocks of its base, and this one has none. "
-            "Use method.base=owm with model.name=convnet."
-        )
+    setup: Setup | None = base.setup
+    if setup is None:
+        raise UserError("S²C²IL needs its base's network. Give the base's Method its setup.")
+    blocks = {path[1] for path in setup.require_maps("S²C²IL's pretext", "method.pretext=none")}
     setup.require_boundaries("S²C²IL")
     if pretext == "sla":
         task = pretexts.stochastic_label_augmentation(pretext_heads, pretext_classes)
@@ -63,27 +92,30 @@ def s2c2il(
         make = {"rotation": pretexts.rotation, "colourisation": pretexts.colourisation}[pretext]
         task = make(setup.image_shape)
     network = setup.network
-    like = network.backbone if isinstance(network.backbone, ConvNet) else ConvNet()
-    block = ConvBlock(2 * like.channels[-1], like.kernel_size, like.dropout_rate, like.use_bias)
+    block = getattr(network.backbone, "next_block", ConvNet().next_block)()
     heads = pretexts.PretextHeads(task.heads, task.outputs, block if weight_sharing else None)
-    optimizer = optax.chain(
-        optax.add_decayed_weights(pretext_weight_decay), optax.sgd(pretext_learning_rate, _MOMENTUM)
-    )
+    decay = optax.add_decayed_weights(pretext_weight_decay)
+    sgd = optax.chain(decay, optax.sgd(pretext_learning_rate, _MOMENTUM))
+    optimizer = Optimizer("pretext", pretext_optimizer or sgd)
+
+    def shared_blocks(params: PyTree) -> PyTree:
+        backbone = setup.trained(params).get("backbone", {})
+        return {name: layer for name, layer in backbone.items() if name in blocks}
 
     def trained(state: State) -> dict[str, PyTree]:
         return {"shared": shared_blocks(state.params), "own": state.memory["pretext"]}
 
     def init(key: jax.Array) -> State:
-        state, own_key = base.init(key), jax.random.fold_in(key, 1)
+        state, own_key = base.init(key), jax.random.fold_in(fast_key(key), 1)
         blank = jnp.zeros((1, *setup.image_shape))
         maps = eval_forward(network, state.params, state.batch_stats, blank, (), maps_only=True)
         own = heads.init({"params": own_key, "dropout": own_key}, maps["features"])["params"]
         return begin(state.with_memory(pretext=own), key)
 
     def begin(state: State, key: jax.Array) -> State:
-        return state.with_memory(
-            previous_blocks=shared_blocks(state.params), label_seed=jax.random.bits(key)
-        ).with_optimizers(pretext=optimizer.init(trained(state)))
+        seed = jax.random.bits(fast_key(key))
+        state = state.with_memory(previous_blocks=shared_blocks(state.params), label_seed=seed)
+        return optimizer.init(state, trained(state))
 
     def penalty_of(params: PyTree, previous: PyTree) -> jax.Array:
         if penalty == "paper":
@@ -92,8 +124,8 @@ def s2c2il(
         return norm_penalty(params["shared"], previous, dense, penalty_a, penalty_b)
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        pose_key, shared_key, own_key = jax.random.split(key, 3)
-        task_key = jax.random.key(state.memory["label_seed"], impl=jax.random.key_impl(key))
+        pose_key, shared_key, own_key = split(key, 3)
+        task_key = jax.random.key(state.memory["label_seed"], impl=jax.random.key_impl(pose_key))
         inputs, targets = task.pose(to_float(batch.images), batch.ids, task_key, pose_key)
 
         def loss_of(params: PyTree) -> tuple[jax.Array, Metrics]:
@@ -119,31 +151,19 @@ def s2c2il(
             return loss, {"loss": loss, "penalty": extra}
 
         gradients, metrics = jax.grad(loss_of, has_aux=True)(trained(state))
-        updates, velocity = optimizer.update(gradients, state.optimizers["pretext"], trained(state))
+        updates, state = optimizer.updates(state, batch, trained(state), gradients)
         params: Any = optax.apply_updates(trained(state), updates)
         state = state.replace(params=with_blocks(state.params, params["shared"]))
-        return state.with_memory(pretext=params["own"]).with_optimizers(pretext=velocity), metrics
+        return state.with_memory(pretext=params["own"]), metrics
 
     def movement(state: State) -> Metrics:
         previous = state.memory["previous_blocks"]
         distance = optax.tree.norm(optax.tree.sub(shared_blocks(state.params), previous))
-        return {"shared_movement": distance / optax.tree.norm(previous)}
+        return {"shared_movement": distance / jnp.maximum(optax.tree.norm(previous), 1e-30)}
 
     stage = Stage("pretext", pretext_epochs, step, begin=begin, diagnostics=movement)
-    return Method(
-        init=init,
-        stages=lambda index: (stage, *base.stages(index)),
-        predict=base.predict,
-        end_task=base.end_task,
-        pools_tasks=base.pools_tasks,
-    )
-
-
-def shared_blocks(params: PyTree) -> PyTree:
-    """The backbone's parameters below its dense layers."""
-    backbone = params["backbone"]
-    return {name: layer for name, layer in backbone.items() if not name.startswith("dense")}
+    return base.replace(init=init, stages=lambda index: (stage, *base.stages(index)))
 
 
 def with_blocks(params: PyTree, blocks: PyTree) -> PyTree:
-    return params | {"backbone": params["backbone"] | blocks}
+    return merged(params, {"backbone": blocks})

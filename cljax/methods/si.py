@@ -4,41 +4,49 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import PyTree, State
 from cljax.objectives import quadratic_penalty
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, Supervised, supervised
 
 
-def si(setup: Setup, si_c: float = 1.0, si_xi: float = 1.0) -> Supervised:
+@declare("SI", "synaptic intelligence", rates=RIVAL_RATES)
+def si(setup: Setup, si_c: Weight = 1.0, si_xi: Positive = 1.0) -> Supervised:
     """Adds c·Σ Ω·(θ − θ*)² to the loss, and clips each gradient g to ±1.
 
-    Every step adds rate·g² to ω. After a task, Ω += ω / ((θ − θ*)² + ξ), ω ← 0 and θ* ← θ.
+    Every step Δθ adds −g·Δθ to ω, which under plain SGD is rate·g².
+    After a task, Ω += max(ω, 0) / ((θ − θ*)² + ξ), ω ← 0 and θ* ← θ.
     """
     setup.require_boundaries("SI")
 
     def init_memory(params: PyTree) -> dict[str, PyTree]:
+        params = setup.trained(params)
         zeros = optax.tree.zeros_like(params)
         return {"anchor": params, "importance": zeros, "path_integral": zeros}
 
     def penalty(state: State, params: PyTree) -> jax.Array:
-        return si_c * quadratic_penalty(params, state.memory["anchor"], state.memory["importance"])
+        memory, params = state.memory, setup.trained(params)
+        return si_c * quadratic_penalty(params, memory["anchor"], memory["importance"])
 
     def clip(state: State, gradients: PyTree, key: jax.Array) -> PyTree:
         return jax.tree.map(lambda gradient: jnp.clip(gradient, -1, 1), gradients)
 
     def integrate(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
-        squares = jax.tree.map(jnp.square, gradients)
-        total = optax.tree.add_scale(state.memory["path_integral"], setup.learning_rate, squares)
-        return state.with_memory(path_integral=total)
+        work = optax.tree.mul(setup.trained(gradients), forward.updates)
+        return state.with_memory(path_integral=optax.tree.sub(state.memory["path_integral"], work))
 
     def consolidate(state: State) -> State:
         memory = state.memory
         importance = jax.tree.map(
-            lambda old, path, now, anchor: old + path / ((now - anchor) ** 2 + si_xi),
+            lambda old, path, now, anchor: old + path.clip(0) / ((now - anchor) ** 2 + si_xi),
             memory["importance"],
             memory["path_integral"],
-            state.params,
+            setup.trained(state.params),
             memory["anchor"],
         )
         return state.with_memory(**init_memory(state.params) | {"importance": importance})

@@ -1,33 +1,41 @@
 """SimCLR (Chen et al., 2020), to pretrain a backbone for `model.init_from`."""
 
 import jax
+import optax
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Batch, Method, Stage, State
-from cljax.methods.adam import with_adam
 from cljax.steps.contrastive import contrastive_step, with_projection_head
 from cljax.steps.features import LinearClassifier, features_of
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Rule
 
 
+@declare("SimCLR", "pretraining without labels on all tasks, for model.init_from", optimizer="adam")
 def simclr(
     setup: Setup,
-    temperature: float = 0.5,
-    classifier_epochs: float = 2.0,
-    classifier_learning_rate: float = 0.03,
+    temperature: Positive = 0.5,
+    classifier_epochs: Positive = 2.0,
+    classifier_learning_rate: Positive = 0.03,
 ) -> Method:
     """Trains on all tasks at once without labels, with Adam. A linear probe gives the score."""
     setup = with_projection_head(setup)
+    optimizer = setup.optimizer_for("contrastive", optax.adam)
     classifier = LinearClassifier(setup, classifier_learning_rate)
 
     def examples(state: State, batch: Batch, key: jax.Array) -> tuple[jax.Array, ...]:
         return features_of(setup, state, batch.images), batch.labels, 1.0 * batch.mask
 
-    step = contrastive_step(setup, Rule(), setup.learning_rate, temperature, use_labels=False)
-    stages = Stage("contrastive", setup.epochs, step), classifier.stage(classifier_epochs, examples)
+    step = contrastive_step(setup, Rule(), optimizer, temperature, use_labels=False)
+    probe = classifier.stage(classifier_epochs, examples)
     return Method(
-        init=lambda key: classifier.reset(with_adam(setup.new_state(key), "contrastive")),
-        stages=lambda task: stages,
+        init=lambda key: classifier.reset(optimizer.init(setup.new_state(key))),
+        stages=setup.each_task(Stage("contrastive", setup.epochs, step), probe),
         predict=classifier.predict,
         pools_tasks=True,
+        setup=setup,
     )

@@ -1,34 +1,48 @@
 """Task-agnostic representation consolidation (Bhat, Zonooz and Arani, 2022)."""
 
+import functools
 import math
 
 import jax
+import optax
 
-from cljax.core import Method, Stage, State
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
+from cljax.core import Method, Stage, State, Step
 from cljax.errors import UserError, unknown
-from cljax.methods.adam import with_adam
 from cljax.steps.auxiliaries import with_auxiliary
 from cljax.steps.contrastive import contrastive_step, with_projection_head
-from cljax.steps.setup import Setup
+from cljax.steps.setup import Setup, starting_with
 from cljax.steps.supervised import Supervised, supervised, supervised_step
 
-_CONTRASTS = ("supcon", "simclr")
+_PRESETS = {
+    (*DOMAIN_IL, "split_mnist"): {"method.gamma": 0.6},
+    ("sample", "images"): {"method.gamma": 0.2},
+    "mnist360": {"method.gamma": 0.5},
+    ("rot_mnist", "perm_mnist", "split_mnist"): {"train.epochs": 2.0},  # one for each stage
+}
 
 
+@declare("TARC", "contrastive and rotation stages over a base method", bases=("er", "oewc", "si", "derpp", "er_ace", "rrr"), presets=_PRESETS)
 def tarc(
     base: Method,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    gamma: float = 0.9,
-    contrastive: str = "supcon",
-    auxiliary: str = "rotation",
-    temperature: float = 0.07,
-    contrastive_learning_rate: float = 3e-4,
+    alpha: Weight = 1.0,
+    beta: Weight = 1.0,
+    gamma: Share = 0.9,
+    contrastive: ContrastiveLoss = "supcon",
+    auxiliary: AuxiliaryLoss = "rotation",
+    temperature: Positive = 0.07,
+    contrastive_learning_rate: Positive = 3e-4,
+    contrastive_optimizer: optax.GradientTransformation | None = None,
 ) -> Method:
     """Splits each task's B epochs into ⌊γB⌋ contrastive ones and the base method's own.
 
     Args:
-      base: a method made by `supervised`, such as ER, oEWC or SI.
+      base: a method made by `supervised`, such as ER, oEWC or SI, wrapped or not. Its other
+        stages stay as they are.
       alpha: the weight of the base's class loss in the second stage.
       beta: the weight of the auxiliary loss in the second stage.
       gamma: the share of the budget that goes to the first stage.
@@ -37,59 +51,61 @@ def tarc(
       auxiliary: the second stage's further loss: `rotation`, `jigsaw`, `simclr`, `supcon`, `none`.
       temperature: of the contrastive losses.
       contrastive_learning_rate: of Adam, whose state lasts across tasks.
+      contrastive_optimizer: takes Adam's place. The setup's optimiser trains the second stage.
     """
-    if not isinstance(base, Supervised):
+    names = [stage.name for stage in base.stages(0)]
+    if not isinstance(base, Supervised) or base.has_auxiliary or "supervised" not in names:
         raise UserError(
             "TARC wraps methods that are one supervised step with a linear class head, and this "
             "base trains or predicts in its own way.\nSet method.base to er, derpp, er_ace, rrr, "
             "oewc, si, or a method of your own made by supervised()."
         )
-    if contrastive not in (*_CONTRASTS, "none"):
-        raise unknown("contrastive loss", str(contrastive), (*_CONTRASTS, "none"))
-    setup, rule, has_first = base.setup, base.rule, contrastive != "none"
-    if has_first or auxiliary in _CONTRASTS:
+    setup, has_first = base.setup, contrastive != "none"
+    if has_first or auxiliary in ("supcon", "simclr"):
         setup = with_projection_head(setup)
     setup, objective = with_auxiliary(setup, auxiliary, alpha, beta, temperature)
-    first_epochs = _contrastive_epochs(setup, gamma) if has_first else 0
-    first = Stage(
-        "contrastive",
-        first_epochs,
-        contrastive_step(
-            setup, rule, contrastive_learning_rate, temperature, contrastive == "supcon"
-        ),
-    )
-    second = Stage(
-        "supervised",
-        setup.epochs - first_epochs,
-        supervised_step(setup, rule, objective),
-        start=0 if setup.has_boundaries else first_epochs,
-    )
-    stages = ((first,) if has_first else ()) + (second, *rule.closing_stages)
+    own = contrastive_optimizer or optax.adam(contrastive_learning_rate)
+    optimizer = Optimizer("contrastive", own, setup.trained)
+    contrast = contrastive_step(setup, base.rule, optimizer, temperature, contrastive == "supcon")
+
+    @functools.cache  # so that all tasks share one compiled step
+    def with_objective(step: Step) -> Step:
+        return lambda state, batch, key: step(state, batch.replace(auxiliary=objective), key)
+
+    def parts_of(stage: Stage) -> list[Stage]:
+        if stage.name != "supervised":
+            return [stage]
+        epochs = _contrastive_epochs(setup, stage.epochs, gamma) if has_first else 0
+        second = stage.replace(
+            epochs=stage.epochs - epochs,
+            step=with_objective(stage.step),
+            start=stage.start + (0 if setup.has_boundaries else epochs),
+        )
+        return [Stage("contrastive", epochs, contrast), second] if has_first else [second]
+
+    def stages(task: int) -> list[Stage]:
+        return [part for stage in base.stages(task) for part in parts_of(stage)]
 
     def init(key: jax.Array) -> State:
-        state = supervised(setup, rule).init(key)
-        return with_adam(state, "contrastive") if has_first else state
+        with starting_with(**setup.network.heads):
+            state = base.init(key)
+        return optimizer.init(state) if has_first else state
 
-    return Method(
-        init=init,
-        stages=lambda task: stages,
-        predict=base.predict,
-        end_task=base.end_task,
-        pools_tasks=base.pools_tasks,
-    )
+    stages(0)  # refuses a budget that cannot be split
+    return base.replace(init=init, stages=stages, setup=setup, has_auxiliary=True)
 
 
-def _contrastive_epochs(setup: Setup, gamma: float) -> float:
+def _contrastive_epochs(setup: Setup, budget: float, gamma: float) -> float:
     """Returns ⌊γB⌋ or, on a stream, the share γ of the one pass."""
     if not setup.has_boundaries:
         if not 0 < gamma < 1:
             raise UserError("On a stream, method.gamma must lie strictly between 0 and 1.")
         return gamma
-    epochs = math.floor(gamma * setup.epochs + 1e-9)  # 0.29 · 100 is just below 29 in floats
-    if epochs < 1 or setup.epochs - epochs < 1:
+    epochs = math.floor(gamma * budget + 1e-9)  # 0.29 · 100 is just below 29 in floats
+    if epochs < 1 or budget - epochs < 1:
         raise UserError(
-            f"method.gamma={gamma:g} splits train.epochs={setup.epochs:g} into {epochs} "
-            f"contrastive and {setup.epochs - epochs:g} supervised epochs; each must be at least 1."
+            f"method.gamma={gamma:g} splits train.epochs={budget:g} into {epochs} "
+            f"contrastive and {budget - epochs:g} supervised epochs; each must be at least 1."
             "\nChange either, or set method.contrastive=none. train.max_steps shortens a run."
         )
     return epochs

@@ -1,20 +1,35 @@
 """TARC+, cljax's own composition: TARC's rotation stage, with two averages at test time."""
 
+from typing import Annotated, Literal
+from cljax.backends.keys import fast_key, split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
+from cljax.steps.optimizer import Optimizer
 from cljax.core import Method
 from cljax.errors import UserError
 from cljax.methods.averaging import with_turn_average, with_weight_average
 from cljax.methods.tarc import tarc
 
+_PRESETS = {
+    (*DOMAIN_IL, "split_mnist"): {"method.gamma": 0.6},
+    ("sample", "images"): {"method.gamma": 0.2},
+    "mnist360": {"method.gamma": 0.5},
+    ("rot_mnist", "perm_mnist", "split_mnist"): {"train.epochs": 2.0},  # TARC's budget
+    DOMAIN_IL: {"method.beta": 0.0},  # tasks turn their images, so a turn has no fixed look
+}
 
+
+@declare("TARC+", "TARC's second stage, with predictions averaged over turns and over time", bases=("er", "derpp", "er_ace"), presets=_PRESETS, rates={"rot_mnist": 0.4},  # the average of the weights absorbs the noise
+)
 def tarc_plus(
     base: Method,
-    beta: float = 1.0,
-    gamma: float = 0.9,
-    contrastive: str = "none",
-    auxiliary: str = "rotation",
+    beta: Weight = 1.0,
+    gamma: Share = 0.9,
+    contrastive: ContrastiveLoss = "none",
+    auxiliary: AuxiliaryLoss = "rotation",
     average_turns: bool = True,
     average_weights: bool = True,
-    average_power: float = 4.0,
+    average_power: Weight = 4.0,
 ) -> Method:
     """Spends TARC's whole budget on its second stage, and averages over turns and over time.
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from cljax.backends.keys import standard_key
+from cljax.errors import UserError
 
 # The usual names of the mode, and the value that each has in training.
 _MODES = {
@@ -71,6 +72,9 @@ def as_linen(module: Any) -> nn.Module:
     if isinstance(module, nn.Module):
         return module
     from flax import nnx  # slow to import
+
+    if not isinstance(module, nnx.Module):
+        raise UserError(f"The network is {module!r}. Give an instance of a Linen or NNX module.")
 
     class MaskedBatchNorm(nnx.BatchNorm):
         def __call__(self, x: jax.Array, *args: Any, mask: Any = None, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """The small convolutional network of the OWM and S²C²IL papers."""
 
+from typing import Any, ClassVar
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -55,6 +57,8 @@ class ConvNet(nn.Module):
     kernel_size: int = 2
     dropout_rate: float = 0.2
     use_bias: bool = False
+    head_init: ClassVar[Any] = xavier_normal
+    takes_fast_keys: ClassVar[bool] = True
 
     @nn.nowrap
     def next_block(self) -> ConvBlock:

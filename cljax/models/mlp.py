@@ -1,6 +1,6 @@
 """The multi-layer perceptron of the MNIST benchmarks."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -12,6 +12,8 @@ class MLP(nn.Module):
     hidden: tuple[int, ...] = (100, 100)
     use_bias: bool = True
     projection_widths: ClassVar[tuple[int, int, int]] = (64, 64, 64)  # the TARC authors' for it
+    head_init: ClassVar[Any] = nn.initializers.xavier_uniform()
+    takes_fast_keys: ClassVar[bool] = True
 
     @nn.compact
     def __call__(self, images: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:

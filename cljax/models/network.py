@@ -10,10 +10,12 @@ import jax.numpy as jnp
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from cljax.backends.keys import standard_key
+from cljax.backends.keys import fast_key, standard_key
 from cljax.core import PyTree, path_name
 from cljax.errors import UserError
-from cljax.models.adapters import call_linen, parameters_of, takes_mask
+from cljax.models.adapters import as_linen, call_linen, parameters_of, takes_mask
+from cljax.models.heads import LinearHead
+from cljax.models.layers import fan_in_uniform
 from cljax.models.maps import changed_at, with_maps
 from cljax.models.smoothing import gaussian_blur
 from cljax.models.taps import LayerPath
@@ -49,6 +51,8 @@ class Network(nn.Module):
     @nn.nowrap
     def trained(self, params: PyTree) -> PyTree:
         """Returns `params` without the frozen ones."""
+        if not self.frozen:
+            return params
         flat = flatten_dict(params)
         return unflatten_dict({k: v for k, v in flat.items() if not self.is_frozen(".".join(k))})
 
@@ -92,9 +96,21 @@ class Network(nn.Module):
         return changed_at(path, lambda maps: gaussian_blur(maps, sigma), apply)
 
 
+def classifier(backbone: Any, classes: int, use_bias: bool = True, **options: Any) -> Network:
+    """Returns any Linen or NNX module with a class head. Methods add the others that they need."""
+    head = LinearHead(classes, use_bias, getattr(type(backbone), "head_init", fan_in_uniform))
+    return Network(as_linen(backbone), {"class": head}, **options)
+
+
 def merged(params: PyTree, some: PyTree) -> PyTree:
     """Returns `params` with the leaves of `some`, a tree of a part of them."""
-    return unflatten_dict(flatten_dict(params) | flatten_dict(some))
+    return unflatten_dict(flatten_dict(params, keep_empty_nodes=True) | flatten_dict(some))
+
+
+def part_of(params: PyTree, like: PyTree) -> PyTree:
+    """Returns those leaves of `params` that `like` has too."""
+    flat = flatten_dict(params)
+    return unflatten_dict({path: flat[path] for path in flatten_dict(like)})
 
 
 def map_layers(network: Network, image_shape: Sequence[int]) -> list[LayerPath]:
@@ -113,11 +129,16 @@ def with_heads(network: Network, **heads: nn.Module) -> Network:
     return network.clone(heads={**network.heads, **heads})
 
 
+def _key_for(network: Network, key: jax.Array) -> jax.Array:
+    return fast_key(key) if getattr(network.backbone, "takes_fast_keys", 0) else standard_key(key)
+
+
 def init_network(
     network: Network, key: jax.Array, image_shape: Sequence[int]
 ) -> tuple[PyTree, PyTree]:
     """Returns the parameters and the batch statistics."""
     blank = jnp.zeros((1, *image_shape))
+    key = _key_for(network, key)
     outputs, variables = network.init_with_output(key, blank, tuple(network.heads), None, False)
     if outputs["features"].ndim != 2:
         raise UserError(
@@ -144,7 +165,7 @@ def train_forward(
         lambda path, x: jax.lax.stop_gradient(x) if network.is_frozen(path_name(path)) else x, params
     )
     # Flax takes the key of any other stream from "params".
-    rngs = {"dropout": key if takes_mask(network.backbone) else standard_key(key), "params": key}
+    rngs = dict.fromkeys(("dropout", "params"), _key_for(network, key))
     outputs, updated = network.apply(
         {"params": params, "batch_stats": batch_stats},
         images,
@@ -155,7 +176,7 @@ def train_forward(
         mutable=["batch_stats"],
         **backbone_options,
     )
-    return outputs, updated["batch_stats"]
+    return outputs, updated.get("batch_stats", {})
 
 
 def eval_forward(

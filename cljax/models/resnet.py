@@ -1,5 +1,7 @@
 """Residual networks (He et al., 2016), with the layer names of timm and torchvision."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 
@@ -54,6 +56,7 @@ class ResNet(nn.Module):
     width: int = 64
     bottleneck: bool = False
     imagenet_stem: bool = False
+    takes_fast_keys: ClassVar[bool] = True
 
     @nn.compact
     def __call__(

@@ -52,8 +52,9 @@ def _prediction(
     def combine(class_loss: jax.Array, forward: Forward, chosen: jax.Array) -> jax.Array:
         return multi_objective(class_loss, forward.outputs[head], chosen, alpha, beta, forward.mask)
 
-    network = with_heads(setup.network, **{head: LinearHead(choices)})
-    return setup.replace(network=network), Auxiliary((head,), transform, combine)
+    heads: dict[str, Any] = {head: LinearHead(choices)}
+    network = with_heads(setup.network, **heads)
+    return setup.replace(network=network), Auxiliary(heads, transform, combine)
 
 
 def _contrast(

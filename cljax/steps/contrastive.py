@@ -6,17 +6,17 @@ import jax
 
 from cljax.core import Batch, Metrics, PyTree, State, Step
 from cljax.data.augment import contrastive_view, to_float
-from cljax.methods.adam import adam_step
 from cljax.models.heads import ProjectionHead
-from cljax.models.mlp import MLP
 from cljax.models.network import train_forward, with_heads
 from cljax.objectives import supcon_loss
+from cljax.backends.keys import split
+from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Rule, with_replay
 
 
 def with_projection_head(setup: Setup) -> Setup:
-    widths = (64, 64, 64) if isinstance(setup.network.backbone, MLP) else (1000, 512, 128)
+    widths = getattr(setup.network.backbone, "projection_widths", (1000, 512, 128))
     return setup.replace(network=with_heads(setup.network, projection=ProjectionHead(widths)))
 
 
@@ -31,7 +31,7 @@ def embed_views(
     """Returns the embeddings [N, D] of both views, and the new batch statistics."""
     embeddings = []
     # One pass for each view, so that BatchNorm sees them apart, as in the TARC authors' code.
-    for view, dropout_key in zip(views, jax.random.split(key), strict=True):
+    for view, dropout_key in zip(views, split(key), strict=True):
         outputs, batch_stats = train_forward(
             setup.network, params, batch_stats, view, mask, dropout_key, ("projection",)
         )
@@ -40,12 +40,12 @@ def embed_views(
 
 
 def contrastive_step(
-    setup: Setup, rule: Rule, rate: float, temperature: float, use_labels: bool = True
+    setup: Setup, rule: Rule, optimizer: Optimizer, temperature: float, use_labels: bool = True
 ) -> Step:
     """SupCon, or SimCLR's loss, on the batch and its replay. The rule's memory is only read."""
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        replay_key, dropout_key, *view_keys = jax.random.split(key, 4)
+        replay_key, dropout_key, *view_keys = split(key, 4)
         images, labels, mask, _ = with_replay(rule, state, batch, replay_key)
         views = [contrastive_view(to_float(images), view_key) for view_key in view_keys]
         groups = labels if use_labels else None
@@ -54,6 +54,6 @@ def contrastive_step(
             a, b, stats = embed_views(setup, params, state.batch_stats, views, mask, dropout_key)
             return supcon_loss(a, b, groups, temperature=temperature, mask=mask), stats
 
-        return adam_step(state, "contrastive", rate, loss_of)
+        return optimizer.descend(state, batch, loss_of)
 
     return step

@@ -12,6 +12,7 @@ from cljax.memory.prototypes import Prototypes
 from cljax.models.network import eval_forward, init_network
 from cljax.objectives.classification import restrict
 from cljax.objectives.contrastive import unit_rows
+from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
 
 # `(state, batch, key) -> features [N, D], labels [N], weights [N]`.
@@ -65,14 +66,13 @@ class LinearClassifier:
     """Softmax regression on features of length 1, trained from zero with Adam in each task."""
 
     def __init__(self, setup: Setup, learning_rate: float) -> None:
-        self._setup, self._adam = setup, optax.adam(learning_rate)
+        self._setup, self._adam = setup, Optimizer("classifier", optax.adam(learning_rate))
         self._size = feature_size(setup)
 
     def reset(self, state: State, key: jax.Array | None = None) -> State:
         classes = self._setup.num_classes
         weights = {"kernel": jnp.zeros((self._size, classes)), "bias": jnp.zeros(classes)}
-        state = state.with_memory(classifier=weights)
-        return state.with_optimizers(classifier=self._adam.init(weights))
+        return self._adam.init(state.with_memory(classifier=weights), weights)
 
     def predict(self, state: State, images: jax.Array) -> jax.Array:
         return _logits(state.memory["classifier"], features_of(self._setup, state, images))
@@ -88,9 +88,8 @@ class LinearClassifier:
 
             weights = state.memory["classifier"]
             loss, gradients = jax.value_and_grad(loss_of)(weights)
-            updates, moments = self._adam.update(gradients, state.optimizers["classifier"])
-            state = state.with_memory(classifier=optax.apply_updates(weights, updates))
-            return state.with_optimizers(classifier=moments), {"loss": loss}
+            updates, state = self._adam.updates(state, batch, weights, gradients)
+            return state.with_memory(classifier=self._adam.moved(weights, updates)), {"loss": loss}
 
         return Stage("classifier", epochs, step, begin=self.reset)
 

@@ -1,4 +1,4 @@
-"""The diagonal Fisher information, from each example's own gradient."""
+"""The diagonal Fisher information, from each example's own gradient, and EWC's penalty."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from cljax.core import PyTree
+import optax
+from cljax.core import Batch, Metrics, PyTree, Stage, State
+from cljax.data.augment import to_float
+from cljax.models.network import eval_forward, merged
+from cljax.objectives import quadratic_penalty
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Rule
 from cljax.models.taps import PerLayer, tap_layers, zero_offsets
 
 # How many examples' gradients are held at once, for layers that have no shortcut.
@@ -48,7 +54,8 @@ def fisher_sum(
     sums = {}
     for layer, delta in deltas.items():
         weighted = weights[:, None] * delta.astype(jnp.float32) ** 2
-        sums[*layer, "kernel"] = (inputs[layer].astype(jnp.float32) ** 2).T @ weighted
+        if (*layer, "kernel") in flat:
+            sums[*layer, "kernel"] = (inputs[layer].astype(jnp.float32) ** 2).T @ weighted
         if (*layer, "bias") in flat:
             sums[*layer, "bias"] = weighted.sum(axis=0)
 
@@ -63,3 +70,42 @@ def fisher_sum(
         for path, gradients in gradients_of(rest, images[rows], labels[rows]).items():
             totals[path] += jnp.tensordot(weights[rows], gradients**2, axes=1)
     return unflatten_dict(sums | totals)
+
+
+def fisher_rule(
+    setup: Setup, strength: float, merge: Callable[[State, PyTree], tuple[PyTree, PyTree]]
+) -> Rule:
+    """The penalty strength·Σ F·(θ − θ*)², with `merge(state, the task's Fisher) -> (θ*, F)`."""
+
+    def init_memory(params: PyTree) -> dict[str, PyTree]:
+        params = setup.trained(params)
+        zeros = optax.tree.zeros_like(params)
+        return {"anchor": params, "fisher": zeros, "fisher_sum": zeros, "examples": jnp.int32(0)}
+
+    def penalty(state: State, params: PyTree) -> jax.Array:
+        memory, params = state.memory, setup.trained(params)
+        return strength * quadratic_penalty(params, memory["anchor"], memory["fisher"])
+
+    def accumulate(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        def logits_of(params: PyTree, images: jax.Array) -> jax.Array:
+            params = merged(state.params, params)
+            return eval_forward(setup.network, params, state.batch_stats, images)["class"]
+
+        images, trained = to_float(batch.images), setup.trained(state.params)
+        squares = fisher_sum(logits_of, trained, images, batch.labels, batch.mask)
+        return state.with_memory(
+            fisher_sum=optax.tree.add(state.memory["fisher_sum"], squares),
+            examples=state.memory["examples"] + batch.mask.sum(dtype=jnp.int32),
+        ), {}
+
+    def consolidate(state: State) -> State:
+        newest = optax.tree.scale(1 / state.memory["examples"], state.memory["fisher_sum"])
+        anchor, fisher = merge(state, newest)
+        return state.with_memory(**init_memory(anchor) | {"fisher": fisher})
+
+    return Rule(
+        init_memory=init_memory,
+        penalty=penalty,
+        closing_stages=(Stage("fisher", 1, accumulate),),
+        end_task=consolidate,
+    )

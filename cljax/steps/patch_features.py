@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cljax.backends.keys import split
 from cljax.core import Replaceable
 from cljax.memory.reservoir import Reservoir
 from cljax.backends.convolution import patches
@@ -66,7 +67,7 @@ class PatchBank(Replaceable):
         return cls(sample, moments, jnp.zeros((values, filters)), jnp.zeros(filters), size)
 
     def observe(self, images: jax.Array, mask: jax.Array, key: jax.Array) -> Self:
-        place_key, sample_key = jax.random.split(key)
+        place_key, sample_key = split(key)
         windows = _normalised_patches(images, self.size)
         windows = windows.reshape(len(images), -1, windows.shape[-1])
         places = jax.random.randint(

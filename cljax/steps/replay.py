@@ -19,8 +19,8 @@ def empty_buffer(setup: Setup, capacity: int, **further: jax.Array) -> Reservoir
     return Reservoir.empty(capacity, row | further)
 
 
-def offer(state: State, name: str, batch: Batch, key: jax.Array, **given: jax.Array) -> State:
-    """Offers the unaugmented batch to `state.memory[name]`. A column not `given` gets zeros."""
+def add_batch(state: State, name: str, batch: Batch, key: jax.Array, **given: jax.Array) -> State:
+    """Adds the unaugmented batch to `state.memory[name]`. A column not `given` gets zeros."""
     buffer, size = state.memory[name], len(batch.labels)
     rows = jax.tree.map(lambda held: jnp.zeros((size, *held.shape[1:]), held.dtype), buffer.rows)
     rows |= {"images": batch.images, "labels": batch.labels} | given
@@ -31,7 +31,7 @@ def filling_stage(name: str) -> Stage:
     """Returns a pass that offers all of the task to `state.memory[name]`, and trains nothing."""
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        return offer(state, name, batch, key), {}
+        return add_batch(state, name, batch, key), {}
 
     return Stage(name, 1, step)
 
@@ -62,7 +62,7 @@ def replay_rule(
         return state.memory["buffer"].sample(replay_batch_size, key)
 
     def remember(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
-        return offer(state, "buffer", forward.batch, key, **columns_of(forward))
+        return add_batch(state, "buffer", forward.batch, key, **columns_of(forward))
 
     rule = Rule(init_memory=init_memory, replay=replay)
     if buffer_update == "step":

@@ -1,14 +1,43 @@
 """What a method is built from."""
 
+import contextlib
+import contextvars
 import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict
 
-from cljax.core import PyTree, Replaceable, State
+from cljax.backends.keys import fast_key
+from cljax.core import PyTree, Replaceable, Stage, State
 from cljax.data.augment import crop_and_flip, to_float
-from cljax.errors import UserError
-from cljax.models.network import Network, eval_forward, init_network
+from cljax.errors import UserError, unknown
+from cljax.models.network import Network, eval_forward, init_network, map_layers, with_heads
+from cljax.models.taps import LayerPath
+from cljax.steps.optimizer import Optimizer, Schedule
+
+_START: contextvars.ContextVar[tuple[PyTree, Mapping[str, nn.Module]]] = contextvars.ContextVar(
+    "start", default=(None, {})
+)
+
+
+@contextlib.contextmanager
+def starting_with(weights: PyTree = None, **heads: nn.Module) -> Iterator[None]:
+    """Within it, `Setup.new_state` takes these backbone weights and adds these heads.
+
+    So a method that is already built can start from them, with all that it derives from its first
+    parameters: anchors, averages and optimiser states.
+    """
+    outer_weights, outer_heads = _START.get()
+    token = _START.set((outer_weights if weights is None else weights, {**outer_heads, **heads}))
+    try:
+        yield
+    finally:
+        _START.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +49,16 @@ class Setup(Replaceable):
       image_shape: (H, W, C).
       num_classes: over all tasks.
       epochs: the budget for each task.
-      learning_rate: of the supervised stage.
+      learning_rate: of the method's own optimiser, which is plain SGD for most.
       augment: whether supervised training crops and flips its images.
       has_boundaries: false for a stream, which is seen once and in its own order.
       is_class_incremental: whether tasks bring new classes, rather than new looks of the same.
       is_pretrained: whether the backbone starts from trained weights.
-      backbone_weights: those `params` and `batch_stats`, while the first state is being made.
+      backbone_weights: `params` and `batch_stats` for the backbone to start from.
+      optimizer: takes the place of the method's own.
+      schedule: scales that optimiser's updates.
+      first_epochs: the first task's budget, if it has its own.
+      has_own_network: whether the backbone is a user's module.
     """
 
     network: Network
@@ -38,6 +71,42 @@ class Setup(Replaceable):
     is_class_incremental: bool = True
     is_pretrained: bool = False
     backbone_weights: PyTree = None
+    optimizer: optax.GradientTransformation | None = None
+    schedule: Schedule | None = None
+    first_epochs: float | None = None
+    has_own_network: bool = False
+
+    def freeze(self, *patterns: str) -> Self:
+        """Returns the setup in which these layers do not train.
+
+        A pattern names a layer or parameter, such as `backbone` or `backbone.layer1_*`. With a
+        leading `!` it thaws one that an earlier pattern froze.
+        """
+        names = [".".join(path) for path in flatten_dict(self.parameter_shapes())]
+        for pattern in patterns:
+            if not any(map(self.network.clone(frozen=(pattern.lstrip("!"),)).is_frozen, names)):
+                raise unknown("layer", pattern, sorted({n.rpartition(".")[0] for n in names}))
+        return self.replace(network=self.network.clone(frozen=self.network.frozen + patterns))
+
+    def trained(self, params: PyTree) -> PyTree:
+        """Returns `params` without the frozen ones."""
+        return self.network.trained(params)
+
+    def parameter_shapes(self) -> PyTree:
+        key = jax.random.key(0)
+        return jax.eval_shape(lambda: init_network(self.network, key, self.image_shape))[0]
+
+    def optimizer_for(self, name: str, own: Callable[[float], Any] = optax.sgd) -> Optimizer:
+        """Returns the setup's optimiser or, if it has none, `own(learning_rate)`."""
+        transformation = self.optimizer or own(self.learning_rate)
+        return Optimizer(name, transformation, self.trained, self.schedule)
+
+    def epochs_of(self, task: int) -> float:
+        return self.first_epochs if task == 0 and self.first_epochs else self.epochs
+
+    def each_task(self, main: Stage, *later: Stage) -> Callable[[int], Sequence[Stage]]:
+        """Returns a method's `stages`, in which `main` gets each task's budget."""
+        return lambda task: (main.replace(epochs=self.epochs_of(task)), *later)
 
     def empty_state(self) -> State:
         """Returns a state with no parameters, no optimiser state and no memory."""
@@ -46,8 +115,9 @@ class Setup(Replaceable):
 
     def new_state(self, key: jax.Array) -> State:
         """Returns `empty_state` with the network as it is before the first task."""
-        params, batch_stats = init_network(self.network, key, self.image_shape)
-        if (weights := self.backbone_weights) is not None:
+        weights, heads = _START.get()
+        params, batch_stats = init_network(with_heads(self.network, **heads), key, self.image_shape)
+        if (weights := weights or self.backbone_weights) is not None:
             own = {"params": params.get("backbone"), "batch_stats": batch_stats.get("backbone")}
             if jax.tree.map(jnp.shape, weights) != jax.tree.map(jnp.shape, own):
                 raise UserError(
@@ -62,7 +132,7 @@ class Setup(Replaceable):
 
     def training_inputs(self, images: jax.Array, key: jax.Array) -> jax.Array:
         """Maps uint8 images to floats in [0, 1], augmented if the setup asks for it."""
-        return to_float(crop_and_flip(images, key) if self.augment else images)
+        return to_float(crop_and_flip(images, fast_key(key)) if self.augment else images)
 
     def predict(self, state: State, images: jax.Array) -> jax.Array:
         """Maps uint8 images to the class head's logits."""
@@ -83,6 +153,15 @@ class Setup(Replaceable):
                 f"{method} keeps one mean for each class, learned in one task, but here every task "
                 "has the same classes. Use a Class-IL benchmark, such as split_mnist."
             )
+
+    def require_maps(self, user: str, remedy: str) -> list[LayerPath]:
+        """Returns the layers that give feature maps, in the order computed."""
+        if not (layers := map_layers(self.network, self.image_shape)):
+            raise UserError(
+                f"{user} works on the feature maps of Linen layers, and this network has none. "
+                f"Set model.name=convnet, or {remedy}."
+            )
+        return layers
 
     def require_square(self, method: str) -> None:
         height, width, _ = self.image_shape

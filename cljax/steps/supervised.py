@@ -1,19 +1,19 @@
-"""One SGD step on a class loss, with the places where continual-learning methods differ.
+"""One step on a class loss, with the places where continual-learning methods differ.
 
-A method of this family is a `Rule`. Because the rule is data, a wrapper such as TARC can run the
-same rule inside a step of its own.
+A method of this family is a `Rule`. Because rules are data, they can be chained.
 """
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
+from cljax.backends.keys import split, standard_key
 from cljax.core import Batch, Method, Metrics, PyTree, Replaceable, Stage, State, Step, unchanged
-from cljax.models.network import Outputs, train_forward
+from cljax.models.network import Outputs, train_forward, with_heads
 from cljax.objectives import cross_entropy, masked_mean
 from cljax.steps.setup import Setup
 from cljax.steps.sharding import shard_rows
@@ -23,7 +23,7 @@ Replay = tuple[dict[str, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward:
+class Forward(Replaceable):
     """One forward pass over the batch's B rows, followed by the replayed ones.
 
     Attributes:
@@ -35,6 +35,7 @@ class Forward:
       mask: [N].
       params: those that the pass used, for a loss that makes further passes.
       batch_stats: likewise.
+      updates: for `after_step`, what the optimiser has added to the parameters that train.
     """
 
     batch: Batch
@@ -45,6 +46,7 @@ class Forward:
     mask: jax.Array
     params: PyTree
     batch_stats: PyTree
+    updates: PyTree = None
 
     @property
     def batch_size(self) -> int:
@@ -85,7 +87,7 @@ class Rule(Replaceable):
     end_task: Callable[[State], State] = unchanged
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Auxiliary:
     """A second objective on the same forward pass.
 
@@ -95,17 +97,24 @@ class Auxiliary:
       combine: `(class loss, forward, targets) -> loss`.
     """
 
-    heads: tuple[str, ...] = ()
+    heads: dict[str, nn.Module] = dataclasses.field(default_factory=dict)
     transform: Callable[[jax.Array, jax.Array], tuple[jax.Array, Any]] = lambda x, key: (x, None)
     combine: Callable[[jax.Array, Forward, Any], jax.Array] = lambda loss, forward, targets: loss
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Supervised(Method):
-    """A method that remembers what it was built from, so that it can be wrapped."""
+    """A method whose stage `supervised` takes `Batch.auxiliary`, and which has a linear class head.
+
+    Attributes:
+      bare: the method as `supervised` made it, before any wrapper.
+      has_auxiliary: whether a wrapper already gives that stage an objective.
+    """
 
     setup: Setup
     rule: Rule
+    bare: Method | None = dataclasses.field(default=None, repr=False)
+    has_auxiliary: bool = False
 
 
 def with_replay(
@@ -114,52 +123,51 @@ def with_replay(
     """Returns the images, labels and mask of the batch and its replay, and the replayed rows."""
     if rule.replay is None:
         return batch.images, batch.labels, batch.mask, {}
-    rows, mask = rule.replay(state, key)
+    rows, mask = rule.replay(state, standard_key(key))
     pairs = (batch.images, rows["images"]), (batch.labels, rows["labels"]), (batch.mask, mask)
     images, labels, mask = shard_rows([jnp.concatenate(pair) for pair in pairs])
     return images, labels, mask, rows
 
 
 def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None) -> Step:
-    """Returns the step θ ← θ − rate·∇(class loss + penalty), as `rule` fills it in."""
-    auxiliary = auxiliary or Auxiliary()
-    heads = ("class", *auxiliary.heads)
+    """Returns the optimiser's step on ∇(class loss + penalty), as `rule` fills it in."""
+    optimizer = setup.optimizer_for("supervised")
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        replay_key, augment_key, auxiliary_key, dropout_key, adjust_key, after_key = (
-            jax.random.split(key, 6)
-        )
+        extra = batch.auxiliary or auxiliary or Auxiliary()
+        network, heads = with_heads(setup.network, **extra.heads), ("class", *extra.heads)
+        replay_key, augment_key, extra_key, dropout_key, adjust_key, after_key = split(key, 6)
         images, labels, mask, replayed = with_replay(rule, state, batch, replay_key)
-        inputs, targets = auxiliary.transform(
-            setup.training_inputs(images, augment_key), auxiliary_key
-        )
+        inputs, targets = extra.transform(setup.training_inputs(images, augment_key), extra_key)
+        before, batch = state, batch.replace(auxiliary=None)
 
-        before = state
+        def loss_of(params: PyTree) -> tuple[jax.Array, tuple[Outputs, PyTree, Metrics]]:
+            outputs, batch_stats = train_forward(
+                network, params, before.batch_stats, inputs, mask, dropout_key, heads
+            )
+            forward = forward_of(params, outputs)
+            loss = extra.combine(rule.class_loss(before, forward), forward, targets)
+            metrics = {"accuracy": 100 * masked_mean(outputs["class"].argmax(-1) == labels, mask)}
+            if rule.penalty is not None:
+                metrics["penalty"] = rule.penalty(before, params)
+                loss += metrics["penalty"]
+            return loss, (outputs, batch_stats, metrics | {"loss": loss})
 
         def forward_of(params: PyTree, outputs: Outputs) -> Forward:
             return Forward(
                 batch, replayed, inputs, outputs, labels, mask, params, before.batch_stats
             )
 
-        def loss_of(params: PyTree) -> tuple[jax.Array, tuple[Outputs, PyTree, Metrics]]:
-            outputs, batch_stats = train_forward(
-                setup.network, params, state.batch_stats, inputs, mask, dropout_key, heads
-            )
-            forward = forward_of(params, outputs)
-            loss = auxiliary.combine(rule.class_loss(state, forward), forward, targets)
-            metrics = {"accuracy": 100 * masked_mean(outputs["class"].argmax(-1) == labels, mask)}
-            if rule.penalty is not None:
-                metrics["penalty"] = rule.penalty(state, params)
-                loss += metrics["penalty"]
-            return loss, (outputs, batch_stats, metrics | {"loss": loss})
-
-        gradients, (outputs, batch_stats, metrics) = jax.grad(loss_of, has_aux=True)(state.params)
+        params = state.params
+        gradients, (outputs, batch_stats, metrics) = jax.grad(loss_of, has_aux=True)(params)
         if rule.adjust_gradients is not None:
-            gradients = rule.adjust_gradients(state, gradients, adjust_key)
-        params = optax.tree.add_scale(state.params, -setup.learning_rate, gradients)
-        state = state.replace(params=params, batch_stats=batch_stats)
+            gradients = rule.adjust_gradients(state, gradients, standard_key(adjust_key))
+        about = optimizer.about_loss(loss_of, params, metrics["loss"], gradients)
+        updates, state = optimizer.updates(state, batch, params, gradients, **about)
+        state = state.replace(params=optimizer.moved(params, updates), batch_stats=batch_stats)
         if rule.after_step is not None:
-            state = rule.after_step(state, forward_of(before.params, outputs), gradients, after_key)
+            forward = forward_of(params, outputs).replace(updates=updates)
+            state = rule.after_step(state, forward, gradients, standard_key(after_key))
         return state, metrics
 
     return step
@@ -167,17 +175,18 @@ def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None
 
 def supervised(setup: Setup, rule: Rule) -> Supervised:
     """Returns the method that trains with `rule` for the setup's epochs on each task."""
-    stages = (Stage("supervised", setup.epochs, supervised_step(setup, rule)), *rule.closing_stages)
+    main = Stage("supervised", setup.epochs, supervised_step(setup, rule))
 
     def init(key: jax.Array) -> State:
-        state = setup.new_state(key)
+        state = setup.optimizer_for("supervised").init(setup.new_state(key))
         return state.with_memory(**rule.init_memory(state.params))
 
-    return Supervised(
+    method = Supervised(
         init=init,
-        stages=lambda task: stages,
+        stages=setup.each_task(main, *rule.closing_stages),
         predict=setup.predict,
         end_task=rule.end_task,
         setup=setup,
         rule=rule,
     )
+    return method.replace(bare=method)

@@ -1,4 +1,4 @@
-"""A frozen copy of the network as it was at the end of the last task."""
+"""A copy of the network that does not train: the last task's, or an average of past ones."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,15 +6,21 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cljax.core import PyTree, State
-from cljax.models.network import Network, Outputs, eval_forward, init_network
+from cljax.models.network import Network, Outputs, eval_forward, init_network, merged, part_of
+from cljax.steps.setup import Setup
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Teacher:
-    """`classes` is bool [classes], those that it has learned: none during the first task."""
+    """Keeps no copy of frozen parameters.
+
+    Attributes:
+      classes: bool [classes], those that it has learned: none during the first task.
+    """
 
     params: PyTree
     batch_stats: PyTree
@@ -24,7 +30,13 @@ class Teacher:
     def empty(cls, network: Network, image_shape: Sequence[int], num_classes: int) -> Self:
         shapes = jax.eval_shape(lambda: init_network(network, jax.random.key(0), image_shape))
         params, batch_stats = jax.tree.map(jnp.zeros_like, shapes)
-        return cls(params, batch_stats, jnp.zeros(num_classes, bool))
+        return cls(network.trained(params), batch_stats, jnp.zeros(num_classes, bool))
+
+    @classmethod
+    def of(cls, setup: Setup, params: PyTree) -> Self:
+        """Returns the network before the first task, which has these parameters."""
+        own, batch_stats = init_network(setup.network, jax.random.key(0), setup.image_shape)
+        return cls(part_of(params, setup.trained(own)), batch_stats, setup.empty_state().seen_classes)
 
     @property
     def exists(self) -> jax.Array:
@@ -33,16 +45,31 @@ class Teacher:
     def copy_of(self, state: State) -> Self:
         """Takes the state's weights, without the heads that a wrapper may have added."""
         return type(self)(
-            {part: state.params[part] for part in self.params},
+            part_of(state.params, like=self.params),
             {part: state.batch_stats[part] for part in self.batch_stats},
             state.seen_classes,
         )
 
+    def towards(self, state: State, share: ArrayLike) -> Self:
+        """Moves its weights that share of the way to the state's."""
+        return moving_average(self, self.copy_of(state), share)
+
     def outputs(
-        self, network: Network, inputs: jax.Array, heads: Sequence[str] = ("class",)
+        self,
+        network: Network,
+        inputs: jax.Array,
+        heads: Sequence[str] = ("class",),
+        state: State | None = None,
     ) -> Outputs:
-        return eval_forward(network, self.params, self.batch_stats, inputs, heads)
+        """`state` supplies the frozen parameters, if the network has any."""
+        params = merged(state.params, self.params) if state else self.params
+        return eval_forward(network, params, self.batch_stats, inputs, heads)
 
 
 def renew_teacher(state: State) -> State:
     return state.with_memory(teacher=state.memory["teacher"].copy_of(state))
+
+
+def moving_average(old: PyTree, new: PyTree, share: ArrayLike) -> PyTree:
+    """Returns share·new + (1 − share)·old, in the types of `old`."""
+    return jax.tree.map(lambda a, b: (share * b + (1 - share) * a).astype(a.dtype), old, new)

@@ -1,0 +1,71 @@
+"""Keeps the import paths of earlier releases working. Nothing is imported until one is used."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def _moved(old: str, new: str, names: str) -> dict[str, str]:
+    return {f"cljax.{old}{name}": f"cljax.{new}{name}" for name in names.split()}
+
+
+MOVED_MODULES = {
+    **_moved("", "io.", "lease plugins storage"),
+    **_moved("", "backends.", "allocator fusion keys randomness"),
+    **_moved("", "steps.", "sharding"),
+    **_moved("memory.", "steps.", "fisher projection teacher"),
+    **_moved("models.", "steps.", "patch_features"),
+    **_moved("models.", "backends.", "winograd"),
+    **_moved("methods.", "steps.", "auxiliaries contrastive features pretexts"),
+    **_moved("methods.", "steps.", "replay setup supervised"),
+    **_moved("training.", "backends.", "threads"),
+    **_moved("training.", "experiment.", "checkpoints events experiment logs record"),
+    **_moved("training.", "experiment.", "results run run_folder seeds"),
+    **_moved("reporting.", "experiment.", "plots"),
+    **_moved("evaluation.", "experiment.", "metrics"),
+    **_moved("evaluation.", "learner.", "confusion"),
+    "cljax.evaluation": "cljax.compat.evaluation",
+    "cljax.methods.build": "cljax.experiment.methods",
+    "cljax.models.build": "cljax.experiment.networks",
+}
+_MOVED_NAMES = {
+    "cljax.memory.orthogonal_projection": "cljax.steps.projection",
+    "cljax.memory.with_mean_inputs": "cljax.steps.projection",
+}
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return importlib.util.spec_from_loader(name, self) if name in MOVED_MODULES else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(MOVED_MODULES[module.__name__])
+
+
+def moved_names(package: str) -> Callable[[str], Any]:
+    """Returns a package's `__getattr__`."""
+
+    def find(name: str) -> Any:
+        if f"{package}.{name}" not in _MOVED_NAMES:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_MOVED_NAMES[f"{package}.{name}"]), name)
+
+    return find
+
+
+def keep_hidden_modules(package: str) -> None:
+    """An exported function hides the module of its name, so it answers for `er.er` too."""
+    for name, function in vars(sys.modules[package]).items():
+        path = f"{package}.{name}"
+        module = sys.modules.get(MOVED_MODULES.get(path, path))
+        if callable(function) and module:
+            sys.modules[path] = module  # or importing it would replace the function
+            vars(function).update({k: v for k, v in vars(module).items() if k[0] != "_"})
+
+
+sys.meta_path.append(_Finder())

@@ -1,0 +1,1 @@
+"""Stands for `cljax.evaluation`, whose modules have moved."""

@@ -1,0 +1,58 @@
+"""Complementary learning systems with experience replay, CLS-ER (Arani et al., 2022)."""
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.keys import split
+from cljax.config.declaring import BatchSize, BufferSize, Fraction, Share, Weight, declare
+from cljax.core import PyTree, State
+from cljax.data.augment import to_float
+from cljax.objectives import masked_mean
+from cljax.steps.composition import chain
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Rule, Supervised, mean_cross_entropy, supervised
+from cljax.steps.teacher import Teacher
+
+
+@declare("CLS-ER", "replay towards a plastic and a stable average of the weights")
+def cls_er(
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    consistency_weight: Weight = 0.15,
+    average_decay: Fraction = 0.999,
+    plastic_rate: Share = 0.3,
+    stable_rate: Share = 0.1,
+) -> Supervised:
+    """ER's loss + λ·mean (z − h(x′))², with z from the average that is surer of the label of x′.
+
+    At step t, each average moves max(1/(t + 1), 1 − decay) of the way to the network, with its rate
+    as the probability. The stable one predicts.
+    """
+    rates = {"plastic": plastic_rate, "stable": stable_rate}
+
+    def init_memory(params: PyTree) -> dict[str, PyTree]:
+        return dict.fromkeys(rates, Teacher.of(setup, params)) | {"steps": jnp.int32(0)}
+
+    def logits(name: str, state: State, inputs: jax.Array) -> jax.Array:
+        return state.memory[name].outputs(setup.network, inputs, state=state)["class"]
+
+    def class_loss(state: State, forward: Forward) -> jax.Array:
+        old = slice(forward.batch_size, None)
+        both = jnp.stack([logits(name, state, forward.inputs[old]) for name in rates])
+        trust = jnp.take_along_axis(jax.nn.softmax(both), forward.labels[None, old, None], -1)
+        gaps = forward.outputs["class"][old] - jnp.where(trust[1] > trust[0], both[1], both[0])
+        drift = masked_mean(jnp.square(gaps).mean(axis=1), forward.mask[old])
+        return mean_cross_entropy(state, forward) + consistency_weight * drift
+
+    def average(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
+        steps = state.memory["steps"] + 1
+        for (name, rate), own in zip(rates.items(), split(key), strict=True):
+            share = jax.random.bernoulli(own, rate) * jnp.maximum(1 / (steps + 1), 1 - average_decay)
+            state = state.with_memory(**{name: state.memory[name].towards(state, share)})
+        return state.with_memory(steps=steps)
+
+    rule = Rule(init_memory, class_loss=class_loss, after_step=average)
+    method = supervised(setup, chain(replay_rule(setup, buffer_size, replay_batch_size), rule))
+    return method.replace(predict=lambda state, images: logits("stable", state, to_float(images)))

@@ -1,0 +1,95 @@
+"""Rules that act together, and what wrappers need to change a method's stages."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from cljax.core import Method, PyTree, Stage, State, Step
+from cljax.errors import UserError
+from cljax.steps.supervised import Forward, Rule, Supervised, mean_cross_entropy, supervised
+
+Part = TypeVar("Part", Rule, Supervised)
+
+
+def chain(*parts: Part) -> Part:
+    """Returns the rule that does what all of the rules do or, of methods, the method.
+
+    Penalties add up, and so do the class losses' departures from the cross-entropy. Gradients and
+    states pass through the rules in order. At most one may replay.
+
+    >>> from cljax.methods import er, oewc
+    >>> def er_with_oewc(setup):
+    ...     return chain(er(setup, buffer_size=500), oewc(setup))
+    """
+    rules = [_rule_of(part) for part in parts]
+    replays = [rule.replay for rule in rules if rule.replay]
+    if len(replays) > 1:
+        raise UserError("Two of the chained rules replay, and a step has one replay. Keep one.")
+    losses = [rule.class_loss for rule in rules if rule.class_loss is not mean_cross_entropy]
+    penalties = [rule.penalty for rule in rules if rule.penalty]
+    adjustments = [rule.adjust_gradients for rule in rules if rule.adjust_gradients]
+    afterwards = [rule.after_step for rule in rules if rule.after_step]
+
+    def init_memory(params: PyTree) -> dict[str, PyTree]:
+        memory: dict[str, PyTree] = {}
+        for own in (rule.init_memory(params) for rule in rules):
+            for name in sorted(own.keys() & memory.keys()):
+                raise UserError(f"Two of the chained rules keep {name!r}. Rename it in one.")
+            memory |= own
+        return memory
+
+    def class_loss(state: State, forward: Forward) -> jax.Array:
+        first, *others = (loss(state, forward) for loss in losses or [mean_cross_entropy])
+        return first + sum(other - mean_cross_entropy(state, forward) for other in others)
+
+    def adjust_gradients(state: State, gradients: PyTree, key: jax.Array) -> PyTree:
+        for index, adjust in enumerate(adjustments):
+            gradients = adjust(state, gradients, _key(key, index))
+        return gradients
+
+    def after_step(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
+        for index, after in enumerate(afterwards):
+            state = after(state, forward, gradients, _key(key, index))
+        return state
+
+    def penalty(state: State, params: PyTree) -> Any:
+        return sum(each(state, params) for each in penalties)
+
+    rule: Any = Rule(
+        init_memory,
+        replays[0] if replays else None,
+        class_loss,
+        penalty if penalties else None,
+        adjust_gradients,
+        after_step,
+        tuple(stage for rule in rules for stage in rule.closing_stages),
+        lambda state: functools.reduce(lambda state, rule: rule.end_task(state), rules, state),
+    )
+    methods = [part for part in parts if isinstance(part, Supervised)]
+    return supervised(methods[0].setup, rule) if methods else rule  # type: ignore[return-value]
+
+
+def _key(key: jax.Array, index: int) -> jax.Array:
+    """The first rule draws what it would alone."""
+    return jax.random.fold_in(key, index) if index else key
+
+
+def _rule_of(part: Any) -> Rule:
+    if isinstance(part, Rule):
+        return part
+    if not isinstance(part, Supervised) or part.replace(bare=None) != part.bare:
+        raise UserError(
+            "chain takes rules, and methods as supervised() made them, such as er(setup).\n"
+            "Chain first, and wrap the result."
+        )
+    return part.rule
+
+
+def with_steps(
+    method: Method, wrap: Callable[[Step], Step]
+) -> Callable[[int], Sequence[Stage]]:
+    """Returns the method's `stages` with each step wrapped: once, so that it compiles once."""
+    wrap = functools.cache(wrap)
+    return lambda task: [stage.replace(step=wrap(stage.step)) for stage in method.stages(task)]

@@ -1,0 +1,55 @@
+"""Whether OWM can protect a network: which weights its projectors cover, and if they fit."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import psutil
+from flax.traverse_util import flatten_dict
+
+from cljax.core import PyTree
+from cljax.errors import UserError
+from cljax.models.network import eval_forward, init_network
+from cljax.models.taps import LayerPath
+from cljax.steps.projection import layer_name, projector_sizes, with_mean_inputs
+from cljax.steps.setup import Setup
+
+# A step or a save holds the projectors, their successors, and a copy on its way to the disk.
+_COPIES_IN_MEMORY = 3
+
+logger = logging.getLogger(__name__)
+
+
+def check_coverage(setup: Setup, trained: PyTree) -> None:
+    """Warns of each layer with a matrix that trains and has no projector, such as attention."""
+
+    def mean_inputs() -> PyTree:
+        variables = init_network(setup.network, jax.random.key(0), setup.image_shape)
+        blank = jnp.zeros((1, *setup.image_shape))
+        return with_mean_inputs(lambda: eval_forward(setup.network, *variables, blank))[1]
+
+    tapped = {path for path, rows in jax.eval_shape(mean_inputs).items() if rows is not None}
+    covered = tapped & projector_sizes(trained).keys()
+    matrices = [path for path, leaf in flatten_dict(trained).items() if leaf.ndim > 1]
+    if names := [layer_name(path) for path in matrices if path[:-1] not in covered]:
+        logger.warning(
+            "OWM protects only Linen's Dense and plain Conv layers, so %d of the %d weight arrays "
+            "that train may forget: %s.\nFreeze them with model.frozen, or use a method with replay.",
+            len(names),
+            len(matrices),
+            ", ".join(names[:4]) + ", …" * (len(names) > 4),
+        )
+
+
+def check_projectors_fit(sizes: dict[LayerPath, int]) -> None:
+    statistics = jax.local_devices()[0].memory_stats() or {}  # a CPU has none
+    available = statistics.get("bytes_limit") or psutil.virtual_memory().total
+    needed = sum(4 * size**2 for size in sizes.values())
+    if _COPIES_IN_MEMORY * needed > available:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise UserError(
+            f"OWM's projectors would take {needed / 1e9:.1f} GB, and training {_COPIES_IN_MEMORY} "
+            f"times that, but the device has {available / 1e9:.1f} GB. The largest is "
+            f"{sizes[largest]}×{sizes[largest]}, for {layer_name(largest)}.\n"
+            "Give that layer fewer inputs: lower model.channels, model.hidden or data.image_size."
+        )

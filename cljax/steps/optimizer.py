@@ -1,0 +1,105 @@
+"""An Optax transformation, with its place in the state."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.core import Batch, Metrics, PyTree, State
+from cljax.models.network import merged
+
+# `batch -> the factor on the step's update`.
+Schedule = Callable[[Batch], jax.Array]
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """Keeps its state in `state.optimizers[name]`, across tasks, and none for frozen parameters.
+
+    Attributes:
+      trained: `params -> those that train`.
+    """
+
+    name: str
+    transformation: optax.GradientTransformation
+    trained: Callable[[PyTree], PyTree] = lambda params: params
+    schedule: Schedule | None = None
+
+    def init(self, state: State, params: PyTree = None) -> State:
+        """Gives it a fresh state for `params`, by default the network's."""
+        params = self.trained(state.params if params is None else params)
+        return self._keep(state, self.transformation.init(params))
+
+    def _keep(self, state: State, own: PyTree) -> State:
+        own = jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, own)
+        return state.with_optimizers(**{self.name: own}) if jax.tree.leaves(own) else state
+
+    def updates(
+        self, state: State, batch: Batch, params: PyTree, gradients: PyTree, **extra: Any
+    ) -> tuple[PyTree, State]:
+        """Returns what to add to the trained parameters, and the state with its own part advanced.
+
+        `extra` goes to transformations that ask for more, such as the loss as `value`.
+        """
+        params, gradients = self.trained(params), self.trained(gradients)
+        fresh = jax.eval_shape(self.transformation.init, params)
+        own = jax.tree.map(
+            lambda like, x: jax.random.wrap_key_data(x) if _is_key(like) else x,
+            fresh,
+            state.optimizers.get(self.name, fresh),
+        )
+        update = optax.with_extra_args_support(self.transformation).update
+        updates, own = update(gradients, own, params, **extra)
+        if self.schedule:
+            updates = optax.tree.scale(self.schedule(batch), updates)
+        return updates, self._keep(state, own)
+
+    def moved(self, params: PyTree, updates: PyTree) -> PyTree:
+        return merged(params, optax.apply_updates(self.trained(params), updates))
+
+    def about_loss(
+        self, loss_of: Callable[[PyTree], Any], params: PyTree, loss: jax.Array, gradients: PyTree
+    ) -> dict[str, Any]:
+        """Returns what line searches take as `extra`, for a `loss_of` that gives the loss first."""
+        return {
+            "value": loss,
+            "grad": self.trained(gradients),
+            "value_fn": lambda some: loss_of(merged(params, some))[0],
+        }
+
+    def descend(
+        self, state: State, batch: Batch, loss_of: Callable[[PyTree], tuple[jax.Array, PyTree]]
+    ) -> tuple[State, Metrics]:
+        """Takes one step down `loss_of(params) -> (loss, batch statistics)`."""
+        params = state.params
+        (loss, batch_stats), gradients = jax.value_and_grad(loss_of, has_aux=True)(params)
+        extra = self.about_loss(loss_of, params, loss, gradients)
+        updates, state = self.updates(state, batch, params, gradients, **extra)
+        moved = self.moved(params, updates)
+        return state.replace(params=moved, batch_stats=batch_stats), {"loss": loss}
+
+
+def schedule(kind: str, milestones: Sequence[int] = (), warmup_epochs: float = 0) -> Schedule:
+    """Returns a factor on the rate that starts anew with each stage, and so with each task.
+
+    It rises linearly to 1 over `warmup_epochs`. Then it stays (`constant`), falls to 0 along half
+    a cosine (`cosine`), or falls to a tenth after each of `milestones` epochs (`steps`).
+    """
+
+    def factor(batch: Batch) -> jax.Array:
+        before = batch.progress * batch.epochs
+        after = before + batch.epochs / jnp.float32(batch.steps)
+        warmth = jnp.minimum(after / warmup_epochs, 1) if warmup_epochs else jnp.float32(1)
+        if kind == "cosine":
+            share = (before - warmup_epochs) / jnp.maximum(batch.epochs - warmup_epochs, 1e-6)
+            return warmth * (1 + jnp.cos(jnp.pi * share.clip(0, 1))) / 2
+        return warmth * 0.1 ** sum(batch.epoch >= milestone for milestone in milestones)
+
+    return factor
