@@ -13,7 +13,8 @@ from cljax.analysis.catalog import ANALYSES
 from cljax.analysis.result import Request, Result, Unsuited
 from cljax.errors import UserError, first_line, unknown
 from cljax.experiment.run_folder import RunFolder
-from cljax.io.storage import absolute, read_json, write_bytes, write_failure, write_json
+from cljax.io.paths import BucketError
+from cljax.io.storage import absolute, read_json, write_bytes, write_json
 
 if TYPE_CHECKING:
     from cljax.analysis.subject import Loader
@@ -93,6 +94,8 @@ def _find_runs(folder: epath.Path) -> Iterator[RunFolder]:
 def _finished_runs(folder: epath.Path) -> list[RunFolder]:
     try:
         runs = list(_find_runs(folder)) if folder.is_dir() else []
+    except BucketError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot search {folder}: {first_line(error)}.") from error
     if not runs:
@@ -132,10 +135,6 @@ def _analyze_run(
 def _write(folder: epath.Path, name: str, result: Result) -> dict[str, Any]:
     from cljax.analysis.figures import render
 
-    try:
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        raise write_failure(folder, error) from error
     for extension, content in render(result).items():
         write_bytes(folder / f"{name}.{extension}", content)
     stored = result.to_json(name)

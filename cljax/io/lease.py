@@ -14,21 +14,23 @@ import uuid
 
 import fsspec
 
+from cljax.errors import CljaxError
+
 RENEW_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)
 
 
-class Held(Exception):
+class Held(CljaxError):
     """A living process has the lease."""
 
 
 class Lease:
     def __init__(self, folder: os.PathLike[str] | str) -> None:
         self.is_lost = False
-        self._files, root = fsspec.url_to_fs(os.fspath(folder))
-        self._prefix = f"{root.rstrip('/')}/.lock."
+        protocol, root = fsspec.core.split_protocol(os.fspath(folder))  # `url_to_fs` splits at ::
+        self._files, self._prefix = fsspec.filesystem(protocol), f"{root.rstrip('/')}/.lock."
         self._owner, self._number = uuid.uuid4().hex.encode(), 0
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
@@ -51,7 +53,7 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         self._renewer.join()
-        with contextlib.suppress(OSError):  # what cannot be removed expires
+        with contextlib.suppress(Exception):  # what cannot be removed expires
             if self._is_mine():
                 self._files.rm_file(self._path(self._number))
 
@@ -90,7 +92,7 @@ class Lease:
             paths = self._files.ls(self._prefix.rpartition("/")[0], detail=False)
         except FileNotFoundError:
             return []
-        endings = (path.removeprefix(self._prefix) for path in paths)
+        endings = (path.rpartition("/.lock.")[2] for path in paths)
         return sorted(int(ending) for ending in endings if ending.isdecimal())
 
     def _read(self, number: int) -> bytes:

@@ -3,44 +3,34 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import filelock
 import platformdirs
 from etils import epath
 
 from cljax.errors import CljaxError, UserError, first_line
-
-if TYPE_CHECKING:
-    from cljax.io.lease import Lease
+from cljax.io.lease import Held, Lease
+from cljax.io.paths import BucketError, check_fit_for_states, reaching
+from cljax.io.paths import absolute as absolute
+from cljax.io.paths import is_remote as is_remote
 
 FORMAT_VERSION = 1
 
-_leases: dict[epath.Path, "Lease"] = {}  # those that this process holds, by folder
+# By their text, because TensorStore reports them all as a ValueError.
+_FULL = "No space left on device|Disk quota exceeded|File too large"
+_REFUSED = "Read-only file system|Permission denied|Operation not permitted|PERMISSION_DENIED"
+_MISPLACED = "No such file or directory|(Not|Is) a directory|File exists|File name too long"
+
+_leases: dict[epath.Path, Lease] = {}  # those that this process holds, by folder
 
 
 def cache_dir() -> Path:
     folder = os.environ.get("CLJAX_CACHE_DIR") or platformdirs.user_cache_path("cljax")
     return Path(folder).expanduser()
-
-
-def is_remote(path: os.PathLike[str] | str) -> bool:
-    return "://" in os.fspath(path)
-
-
-def absolute(path: os.PathLike[str] | str) -> epath.Path:
-    """Orbax refuses relative paths."""
-    if not is_remote(path):
-        return epath.Path(os.path.abspath(os.path.expanduser(path)))
-    if not os.fspath(path).startswith("gs://"):
-        raise UserError(f"cljax cannot write to {path}. Use a local folder or a gs:// path.")
-    import fsspec
-
-    # gcsfs would keep listings for ever, and miss what Orbax and other hosts write.
-    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    return epath.Path(path)
 
 
 def check_format_version(version: int, path: epath.Path) -> None:
@@ -51,12 +41,22 @@ def check_format_version(version: int, path: epath.Path) -> None:
         )
 
 
-def write_failure(path: epath.Path, error: Exception) -> CljaxError:
-    causes = ("No space left on device", "Disk quota exceeded", "File too large")
-    cause = next((cause for cause in causes if cause in str(error)), first_line(error))
-    return CljaxError(
-        f"Cannot write {path}: {cause}.\n"
-        "What was saved before is whole. Make room there, and run the same command again."
+def write_failure(path: os.PathLike[str], error: Exception) -> CljaxError:
+    """Returns the error to raise, with the remedy that fits the cause."""
+    if isinstance(error, CljaxError):
+        return error
+    text = getattr(error, "strerror", None) or str(error)
+    if cause := re.search(_FULL, text):
+        kind, remedy = CljaxError, "Make room there, and run the same command again"
+    elif cause := re.search(_REFUSED, text):
+        kind, remedy = UserError, "Make the folder writable, or use another"
+    elif cause := re.search(_MISPLACED, text):
+        kind, remedy = UserError, "Check the path"
+    else:
+        kind, remedy = CljaxError, "Run the same command again"
+    return kind(
+        f"Cannot write {path}: {cause[0] if cause else first_line(error)}.\n"
+        f"What was saved before is whole. {remedy}."
     )
 
 
@@ -71,6 +71,7 @@ def write_bytes(path: epath.Path, data: bytes) -> None:
         if is_remote(path):  # an object appears whole by itself
             path.write_bytes(data)
             return
+        path.parent.mkdir(exist_ok=True)
         partial = path.with_name(f".{path.name}.partial")
         with open(partial, "wb") as file:
             file.write(data)
@@ -101,6 +102,8 @@ def write_json(path: epath.Path, value: Any) -> None:
 def read_json(path: epath.Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
+    except BucketError:
+        raise
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot read {path}: {first_line(error)}. Restore it from a copy."
@@ -114,18 +117,16 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def exclusive(folder: epath.Path) -> Iterator[None]:
     """Creates `folder` and keeps other processes out. A process that dies blocks no later one."""
+    check_fit_for_states(folder)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(_leased(folder) if is_remote(folder) else _locked(folder))
-        except filelock.Timeout as error:
+        except (filelock.Timeout, Held) as error:
             raise UserError(
                 f"Another cljax process is working in {folder}. Wait for it, or use another folder."
             ) from error
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {folder}: {error.strerror or first_line(error)}. "
-                "Use another folder."
-            ) from error
+            raise write_failure(folder, error) from error
         yield
 
 
@@ -138,13 +139,9 @@ def _locked(folder: epath.Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leased(folder: epath.Path) -> Iterator[None]:
-    from cljax.io.lease import Held, Lease
-
-    lease = Lease(folder)
-    try:
+    with reaching(folder):
+        lease = Lease(folder)
         lease.acquire()
-    except Held as error:
-        raise filelock.Timeout(os.fspath(folder)) from error
     _leases[folder] = lease
     try:
         yield

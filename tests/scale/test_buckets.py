@@ -13,15 +13,17 @@ import fsspec
 import pytest
 from etils.epath import gpath
 from fsspec.implementations.memory import MemoryFileSystem
+from gcsfs.retry import HttpError
 from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import RecordWriter
 
+from cljax import cli
 from cljax.errors import CljaxError, UserError
 from cljax.experiment.checkpoints import Checkpoints
 from cljax.experiment.logs import MetricsLog
 from cljax.experiment.run_folder import RunFolder
 from cljax.io import lease
-from cljax.io.storage import _leases, absolute, exclusive, write_bytes
+from cljax.io.storage import _leases, absolute, exclusive, read_json, write_bytes
 
 
 @pytest.fixture
@@ -122,6 +124,48 @@ def test_logs_grow_with_each_flush(folder, tmp_path, in_bucket):
     assert (events[1].step, events[1].session_log.status) == (4, event_pb2.SessionLog.START)
     values = [(value.tag, value.simple_value) for event in events for value in event.summary.value]
     assert values == [("stage/loss", 0.5), ("stage/loss", 0.25)]
+
+
+@pytest.mark.parametrize("name", ["run[0]", "run*", "run::0", "run {0} %30"])
+def test_a_folders_name_is_no_pattern(folder, name):
+    ours, theirs = folder.with_name(name), folder.with_name("run0")
+    for run in (ours, theirs):
+        for file in ("1/a", "2/a", "failure.txt"):
+            write_bytes(run / file, b"")
+    with exclusive(ours):
+        assert list(ours.glob("*/a")) == [ours / "1/a", ours / "2/a"]
+        (ours / "1").rmtree()
+        (ours / "failure.txt").unlink()
+        assert names(ours) == [".lock.1", "2"]
+    assert names(ours) == ["2"] and names(theirs) == ["1", "2", "failure.txt"]
+
+
+@pytest.mark.parametrize("name", ["run#1", "run?"])
+def test_a_name_that_orbax_would_cut_short_is_refused(folder, name):
+    with pytest.raises(UserError, match="Rename it"), exclusive(folder / name):
+        pass
+
+
+@pytest.mark.parametrize(("code", "exit_code", "remedy"), [(401, 2, "cred"), (503, 1, "network")])
+def test_a_buckets_own_error_is_named(folder, monkeypatch, capsys, code, exit_code, remedy):
+    def fail(*_, **__):
+        raise HttpError({"code": code, "message": "Not now"})
+
+    for method in ("exists", "isdir", "ls", "open", "rm"):
+        monkeypatch.setattr(type(fsspec.filesystem("gs")), method, fail)
+    for action in (
+        lambda: read_json(folder / "results.json"),
+        lambda: write_bytes(folder / "a", b""),
+        lambda: exclusive(folder).__enter__(),
+        lambda: Checkpoints(folder).numbers(),
+        lambda: list(folder.iterdir()),
+        folder.rmtree,
+    ):
+        with pytest.raises(CljaxError, match=f"Cannot reach .*Not now, {code}.\n.*{remedy}"):
+            action()
+    for words in ("train --config sgd --workdir {}", "report {}", "analyze {}", "predict {} a.png"):
+        assert cli.main(words.format(folder).split()) == exit_code
+        assert capsys.readouterr().err.startswith("cljax: Cannot reach gs://bucket/run")
 
 
 def test_other_schemes_are_refused():
