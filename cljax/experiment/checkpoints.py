@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import zlib
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,8 +15,10 @@ from orbax.checkpoint import v1 as ocp
 
 from cljax.core import State
 from cljax.errors import CljaxError, Diverged, UserError, first_line
-from cljax.io.storage import FORMAT_VERSION, check_format_version, is_remote, write_failure
-from cljax.training.devices import largest_over_hosts, to_devices, to_host
+from cljax.io.arrays import array_reader
+from cljax.io.paths import absolute, check_fit_for_states, is_remote
+from cljax.io.storage import FORMAT_VERSION, check_format_version, write_failure
+from cljax.training.devices import largest_over_hosts, on_every_host, to_host
 
 _KEPT = 2  # the newest, and one to fall back on
 _COMMIT_FILE = "commit_success.txt"  # Orbax writes it last in a bucket, which cannot rename
@@ -34,36 +37,56 @@ def _named_leaves(state: State) -> dict[str, Any]:
     }
 
 
-def _checksum(arrays: dict[str, np.ndarray], record: str) -> int:
+def _checksum(arrays_by_name: Iterable[np.ndarray], record: str) -> int:
     checksum = zlib.crc32(record.encode())
-    for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    for array in arrays_by_name:
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return checksum
 
 
 def _finite_copy(state: State) -> dict[str, np.ndarray]:
-    arrays = to_host(_named_leaves(state))
-    for name in sorted(arrays):
-        if not np.isfinite(arrays[name]).all():
+    """Returns the arrays in the order of their names."""
+    arrays = dict(sorted(to_host(_named_leaves(state)).items()))
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
             raise Diverged(f"{name} is no longer finite")
     return arrays
 
 
 def save_state(path: epath.Path, state: State, record: dict[str, Any]) -> None:
-    """Writes one checkpoint, which appears whole or not at all. Every host must call it."""
+    """Writes one checkpoint, whole or not at all, and reads it back. Every host must call it."""
     _WRITER.submit(lambda: None).result()  # lets the saves before it end
-    _write(path, _named_leaves(state), _finite_copy(state), json.dumps(record))
+    _write(absolute(path), _finite_copy(state), json.dumps(record))
 
 
-def _write(
-    path: epath.Path, leaves: dict[str, Any], arrays: dict[str, np.ndarray], text: str
-) -> None:
-    checksum = _checksum(arrays, text)
+def _write(path: epath.Path, arrays: dict[str, np.ndarray], text: str) -> None:
+    """Of NumPy arrays Orbax writes the first host's, which are those that the checksum is of.
+
+    Of arrays on devices it would take a slice from each replica, and replicas can drift apart.
+    """
+    checksum = _checksum(arrays.values(), text)
     metadata: Any = {"format_version": FORMAT_VERSION, "checksum": checksum, "record": text}
     try:
-        ocp.save(path, leaves, custom_metadata=metadata)
+        ocp.save(path, arrays, custom_metadata=metadata)  # type: ignore[arg-type]
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         raise write_failure(path, error) from error
+
+    def read_back() -> None:
+        try:
+            _verify(_metadata(path), map(array_reader(path), arrays))
+        except Exception as error:  # damage shows as almost any error
+            raise CljaxError(
+                f"{path} was written, but cannot be read back ({first_line(error)}).\n"
+                "What was saved before is whole. Check the disk, or use another folder."
+            ) from error
+
+    # A network file system may go on denying the new files to the other hosts.
+    on_every_host(read_back if jax.process_index() == 0 else lambda: None)
+
+
+def _verify(metadata: dict[str, Any], arrays_by_name: Iterable[np.ndarray]) -> None:
+    if _checksum(arrays_by_name, metadata["record"]) != metadata["checksum"]:
+        raise ValueError("its checksum does not match")
 
 
 def read_record(path: epath.Path) -> dict[str, Any]:
@@ -71,23 +94,25 @@ def read_record(path: epath.Path) -> dict[str, Any]:
 
 
 def _metadata(path: epath.Path) -> dict[str, Any]:
-    metadata: Any = ocp.checkpointables_metadata(path).custom_metadata
+    check_fit_for_states(path)
+    metadata: Any = ocp.checkpointables_metadata(absolute(path)).custom_metadata
     check_format_version(metadata["format_version"], path)
     return metadata
 
 
 def load_state(path: epath.Path, abstract: State) -> tuple[State, dict[str, Any]]:
     """Reads a checkpoint into the shapes and shardings of `abstract`, whatever wrote it."""
-    metadata = _metadata(path)
-    leaves: Any = ocp.load(path, _named_leaves(abstract))
-    # This also catches a changed type, which Orbax would cast without a word.
-    if _checksum(to_host(leaves), metadata["record"]) != metadata["checksum"]:
-        raise ValueError("its checksum does not match")
+    metadata, read, arrays = _metadata(path), array_reader(path), {}
+    for name, leaf in sorted(_named_leaves(abstract).items()):
+        array = arrays[name] = read(name)
+        if (array.dtype, array.shape) != (leaf.dtype, leaf.shape):
+            raise ValueError(f"{name} is {array.dtype}{array.shape}, not {leaf.dtype}{leaf.shape}")
+    _verify(metadata, arrays.values())
 
     def restored(key_path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        if leaf.size:
-            return leaves[jax.tree_util.keystr(key_path, simple=True, separator=".")]
-        return to_devices(np.zeros(leaf.shape, leaf.dtype), leaf.sharding.mesh)
+        name = jax.tree_util.keystr(key_path, simple=True, separator=".")
+        array = arrays.pop(name) if leaf.size else np.zeros(leaf.shape, leaf.dtype)
+        return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: array[index])
 
     return jax.tree.map_with_path(restored, abstract), json.loads(metadata["record"])
 
@@ -96,7 +121,7 @@ class Checkpoints:
     """The checkpoints of one run. Only the process that holds the run's lock may save."""
 
     def __init__(self, folder: epath.Path) -> None:
-        self._folder = folder
+        self._folder = absolute(folder)
         self._sound: list[int] = []
         self._newest: int | None = None
         self._writing: Future[None] | None = None
@@ -151,9 +176,9 @@ class Checkpoints:
         arrays, text = _finite_copy(state), json.dumps(record)
         # Between hosts Orbax uses the devices, and must not get in between the training's steps.
         if jax.process_count() > 1:
-            self._commit(self._newest, _named_leaves(state), arrays, text)
+            self._commit(self._newest, arrays, text)
         else:
-            self._writing = _WRITER.submit(self._commit, self._newest, arrays, arrays, text)
+            self._writing = _WRITER.submit(self._commit, self._newest, arrays, text)
 
     def wait(self) -> None:
         """Returns once the last save is complete, or raises its error."""
@@ -161,15 +186,13 @@ class Checkpoints:
         if writing:
             writing.result()
 
-    def _commit(
-        self, number: int, leaves: dict[str, Any], arrays: dict[str, np.ndarray], text: str
-    ) -> None:
+    def _commit(self, number: int, arrays: dict[str, np.ndarray], text: str) -> None:
         try:
-            _write(self.path(number), leaves, arrays, text)
+            _write(self.path(number), arrays, text)
         except CljaxError:
             # Orbax may still be writing there. The next save removes what this misses.
             with contextlib.suppress(OSError):
-                self._remove(keep=self.numbers())
+                self._remove(keep=[each for each in self.numbers() if each != number])
             raise
         self._sound = [*self._sound, number][-_KEPT:]
         self._remove(keep=self._sound)

@@ -8,13 +8,16 @@ import signal
 import socket
 
 import jax
+import numpy as np
 import processes
 import pytest
 from saves import assert_equal_up_to_rounding, comparable_config, saved_arrays, signal_after_save
 from support import tiny_config
 
-from cljax import cli
+from cljax import cli, load
 from cljax.experiment import run
+from cljax.experiment.checkpoints import Checkpoints
+from cljax.training.devices import to_devices, to_host
 from cljax.training.hosts import Cluster
 
 SHORT = {"train.max_steps": 4, "run.checkpoint_seconds": 0.0}
@@ -80,6 +83,25 @@ def test_a_notice_on_one_host_stops_both_at_one_step(digits, tmp_path):
     assert [exit_code for exit_code, _ in outcomes] == [143, 143], outcomes
     steps = {re.search(r"SIGTERM and saved after step (\d+)", text)[1] for _, text in outcomes}
     assert len(steps) == 1 and int(steps.pop()) > 4
+
+
+def drift_by_one_ulp():
+    save = Checkpoints.save
+
+    def drifted(leaf):
+        return to_devices(np.nextafter(to_host(leaf), np.float32(np.inf)), leaf.sharding.mesh)
+
+    Checkpoints.save = lambda self, state, record: save(
+        self, state.replace(params=jax.tree.map(drifted, state.params)), record
+    )
+
+
+def test_replicas_that_differ_leave_a_sound_checkpoint(digits, tmp_path):
+    config, workdir = tiny_config("sgd", digits, {"train.max_steps": 4}), tmp_path / "run[0]"
+    words = processes.train_words(config, tmp_path, workdir)
+    outcomes = on_two_hosts(words, tmp_path, {1: drift_by_one_ulp})
+    assert [exit_code for exit_code, _ in outcomes] == [0, 0], outcomes
+    assert load(workdir).class_names == ["0", "1", "2", "3"]
 
 
 def expect_files_at_once():
