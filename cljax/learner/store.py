@@ -3,12 +3,16 @@
     model.json             format version, config, classes, and the learn calls so far
     states/N/state/        an Orbax checkpoint
     states/N/digests.npy   hashes of the images learned, to notice repeats
+    states/unfinished      only until the first `model.json` is written
 
 A run folder is read as a model too. Learning adds the files above and leaves the run's alone.
 """
 
+import contextlib
 import dataclasses
 import io
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,9 +25,11 @@ from cljax.data.tasks import DataSpec
 from cljax.errors import CljaxError, UserError, first_line
 from cljax.experiment.checkpoints import Checkpoints, load_state, read_record, save_state
 from cljax.experiment.run_folder import RunFolder
-from cljax.io.storage import FORMAT_VERSION, read_json, write_bytes, write_json
+from cljax.io.arrays import array_reader
+from cljax.io.storage import FORMAT_VERSION, absolute, read_json, write_bytes, write_json
 
 _OWN_NAMES = {"model.json", "states", "confusion.png"}
+_UNFINISHED = "unfinished"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,38 +53,43 @@ class Manifest:
 
 class Store:
     def __init__(self, folder: epath.Path) -> None:
-        self.folder = folder
-        self._manifest, self._states = folder / "model.json", folder / "states"
+        self.folder = absolute(folder)
+        self._manifest, self._states = self.folder / "model.json", self.folder / "states"
 
     def read_manifest(self) -> Manifest | None:
         """Returns None for a folder in which a new model may be made."""
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"{self.folder} is a file. Give the model's folder first.")
-        try:
+        with self._reading():
+            # Listed first: a learn that ends meanwhile writes model.json before it drops its mark.
+            states = {path.name for path in self._states.glob("*")}
             if self._manifest.exists():
-                stored = read_json(self._manifest)
-                config, spec = (
-                    _portable(resolve(stored["config"])),
-                    DataSpec.from_json(stored["spec"]),
+                return self._stored_manifest()
+            if states and _UNFINISHED not in states:
+                raise UserError(
+                    f"{self.folder} holds states/ but no model.json, which names its classes.\n"
+                    "Restore model.json from a copy, or use another folder."
                 )
-                return Manifest(config, spec, [Call(**c) for c in stored["calls"]], stored["state"])
             if RunFolder(self.folder).config.exists():
                 return self._manifest_of_run()
-        except CljaxError:
-            raise
-        except (KeyError, TypeError, ValueError, OSError) as error:
-            raise self._damaged(error) from error
-        names = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
-        # A first learn that was killed leaves at most `states/1`. Anything more is worth keeping.
-        states = {path.name for path in self._states.iterdir()} if "states" in names else set()
-        if states - {"1"}:
-            raise self._damaged(FileNotFoundError("model.json is missing"))
-        if any(not name.startswith(".") for name in names - _OWN_NAMES):
+            names = {path.name for path in self.folder.glob("*")}
+        if names - _OWN_NAMES:
             raise UserError(
                 f"{self.folder} holds other files and no model. "
                 "Give the model's folder first; for a new model, an empty or a new one."
             )
         return None
+
+    def _stored_manifest(self) -> Manifest:
+        stored = read_json(self._manifest)
+        config, spec = _portable(resolve(stored["config"])), DataSpec.from_json(stored["spec"])
+        manifest = Manifest(config, spec, [Call(**c) for c in stored["calls"]], stored["state"])
+        if fault := _fault_in_classes(manifest, self.folder / manifest.state):
+            raise UserError(
+                f"The classes in {self._manifest} do not fit the model: {fault}.\n"
+                'Undo the edit. A class may be renamed, alike in "class_names" and in "calls".'
+            )
+        return manifest
 
     def _manifest_of_run(self) -> Manifest:
         run = RunFolder(self.folder)
@@ -95,29 +106,28 @@ class Store:
         )
 
     def read_state(self, manifest: Manifest, abstract: State) -> State:
-        try:
+        with self._reading():
             return load_state(self.folder / manifest.state, abstract)[0]
-        except CljaxError:
-            raise
-        except Exception as error:  # damage shows as almost any error
-            raise self._damaged(error) from error
 
     def read_digests(self, manifest: Manifest | None) -> np.ndarray:
         if manifest is None or not manifest.state.startswith(self._states.name):
             return np.zeros(0, np.uint64)
-        try:
+        with self._reading():
             data = (self.folder / manifest.state).with_name("digests.npy").read_bytes()
             return np.load(io.BytesIO(data))
-        except (OSError, ValueError, EOFError) as error:
-            raise self._damaged(error) from error
 
     def commit(self, manifest: Manifest, state: State, digests: np.ndarray) -> Manifest:
-        """Stores a new version beside the old one, switches to it, and removes the old one."""
-        version = self._states / str(len(manifest.calls))
+        """Stores a new version beside the old one, reads it back, and only then switches to it."""
+        if self._manifest.exists():
+            number = int(read_json(self._manifest)["state"].split("/")[1]) + 1
+        else:  # the mark tells what a kill leaves from a model that has lost its model.json
+            number = len(manifest.calls)
+            write_bytes(self._states / _UNFINISHED, b"")
+        version = self._states / str(number)
         manifest = dataclasses.replace(manifest, state=f"states/{version.name}/state")
         version.rmtree(missing_ok=True)  # left by a learn that was killed
         try:
-            save_state(self.folder / manifest.state, state, {})
+            save_state(self.folder / manifest.state, state, {"labels": _labels_by_call(manifest)})
             array = io.BytesIO()
             np.save(array, digests)
             write_bytes(version / "digests.npy", array.getvalue())
@@ -132,16 +142,46 @@ class Store:
             "config": manifest.config.to_dict(),
         }
         write_json(self._manifest, stored)
+        (self._states / _UNFINISHED).unlink(missing_ok=True)
         for path in self._states.iterdir():
             if path.name.isdecimal() and path != version:
                 path.rmtree(missing_ok=True)
         return manifest
 
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(
-            f"The model in {self.folder} is damaged or incomplete ({first_line(error)}).\n"
-            "Restore the whole folder from a copy."
-        )
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except CljaxError:
+            raise
+        except Exception as error:  # damage shows as almost any error
+            raise UserError(
+                f"The model in {self.folder} is damaged or incomplete ({first_line(error)}).\n"
+                "Restore the whole folder from a copy."
+            ) from error
+
+
+def _labels_by_call(manifest: Manifest) -> list[list[int]]:
+    labels = {name: label for label, name in enumerate(manifest.spec.class_names)}
+    return [[labels[name] for name in call.classes] for call in manifest.calls]
+
+
+def _fault_in_classes(manifest: Manifest, checkpoint: epath.Path) -> str | None:
+    """The state knows a class only by its place in `class_names`."""
+    names = manifest.spec.class_names
+    learned = [name for call in manifest.calls for name in call.classes]
+    if odd := [name for name in (*names, *learned) if not isinstance(name, str)]:
+        return f"{odd[0]!r} is not text in quotes"
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        return f'"class_names" has {twice[0]!r} twice'
+    if absent := set(learned) - set(names):
+        return f'"calls" has {min(absent)!r}, which "class_names" lacks'
+    record, is_seen = read_record(checkpoint), array_reader(checkpoint)("seen_classes")
+    if len(is_seen) != manifest.spec.num_classes or is_seen[len(names) :].any():
+        return f'"class_names" has {len(names)} names for {len(is_seen)} classes'
+    if "labels" in record and record["labels"] != _labels_by_call(manifest):
+        return 'the order of "class_names" or the content of "calls" has changed'
+    return None
 
 
 def _portable(config: ConfigDict) -> ConfigDict:
