@@ -4,7 +4,6 @@ Each `KIND.npy` is uint8 [5·N, 32, 32, 3]: the N test images at severity 1, the
 `labels.npy` is [5·N].
 """
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from cljax.data.examples import Examples
 from cljax.data.images import ImageFormat, decode
 from cljax.data.readers import Item
 from cljax.data.sources import data_dir, reading
-from cljax.errors import UserError
 
 URL = "https://zenodo.org/records/2535967/files/CIFAR-10-C.tar"
 MD5 = "56bf5dcef84df0e2308c6dcbcbbd8499"
@@ -44,32 +42,10 @@ def find() -> Path | None:
 
 def download() -> Path:
     """Fetches the archive unless it is there, and returns the folder into which it unpacks."""
-    import pooch  # slow to import
+    from cljax.data.download import fetch  # pooch is slow to import
 
-    pooch.get_logger().setLevel("WARNING")
-    archive = URL.rpartition("/")[2]
-    # Unpacked aside and then moved, so that a kill cannot leave a truncated file in place.
-    staging, folder = home() / ".unpacking", home() / _UNPACKED
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        unpack = pooch.Untar(extract_dir=staging.name)
-        pooch.retrieve(URL, f"md5:{MD5}", archive, home(), unpack, progressbar=True)
-        folder.mkdir(exist_ok=True)
-        for file in (staging / _UNPACKED).iterdir():
-            file.replace(folder / file.name)
-    except ValueError as error:
-        raise UserError(
-            f"The download of {URL} does not have the MD5 sum {MD5}.\n"
-            f"Try again, or put a sound copy into {home()}."
-        ) from error
-    except OSError as error:
-        raise UserError(
-            f"CIFAR-10-C could not be fetched and unpacked ({type(error).__name__}).\n"
-            f"Put {URL} into {home()}, with 6 GB of room, or set CLJAX_DATA_DIR."
-        ) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    return folder
+    fetch("CIFAR-10-C", {URL: MD5}, home(), is_there=find)
+    return find() or home() / _UNPACKED
 
 
 def read(

@@ -1,11 +1,15 @@
 """Fetches the benchmarks' data sets from their publishers."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
+import filelock
 import pooch
 
+from cljax.data.readers.publishers import LAYOUTS
 from cljax.errors import UserError
+from cljax.io.storage import write_failure
 
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 _FASHION = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
@@ -41,13 +45,28 @@ DOWNLOADS: dict[str, dict[str, str]] = {
         "http://cs231n.stanford.edu/tiny-imagenet-200.zip": "90528d7ca1a48142e341f4ef8d21d0de"
     },
 }
-_UNPACKERS = {".tar.gz": pooch.Untar, ".zip": pooch.Unzip}
+_UNPACKERS = {".tar.gz": pooch.Untar, ".tar": pooch.Untar, ".zip": pooch.Unzip}
 
 
 def download(name: str, folder: Path) -> None:
     """Fetches what `folder` lacks of a data set, and unpacks archives, also ones put there."""
+    places = [folder / sub for sub in ("", *LAYOUTS[name].subfolders)]
+    fetch(name, DOWNLOADS[name], folder, lambda: not all(map(LAYOUTS[name].missing, places)))
+
+
+def fetch(name: str, sums: dict[str, str], folder: Path, is_there: Callable[[], object]) -> None:
+    """`sums` has the MD5 sum of the file at each address. Processes take turns at a folder."""
+    try:
+        with filelock.FileLock(folder / ".lock"):
+            if not is_there():  # the one before may have left nothing to do
+                _fill(name, sums, folder)
+    except OSError as error:
+        raise write_failure(folder, error) from error
+
+
+def _fill(name: str, sums: dict[str, str], folder: Path) -> None:
     pooch.get_logger().setLevel("WARNING")
-    for url, md5 in DOWNLOADS[name].items():
+    for url, md5 in sums.items():
         file = url.rpartition("/")[2]
         unpacker = next((kind for end, kind in _UNPACKERS.items() if file.endswith(end)), None)
         if unpacker is None and (folder / file).exists():
@@ -58,27 +77,35 @@ def download(name: str, folder: Path) -> None:
         try:
             processor = unpacker(extract_dir=staging.name) if unpacker else None
             pooch.retrieve(url, f"md5:{md5}", file, folder, processor, progressbar=True)
+            if unpacker:
+                _move(staging, folder)
         except ValueError as error:
             raise UserError(
                 f"The download of {url} does not have the MD5 sum {md5}.\n"
                 f"Try again, or put a sound copy into {folder}."
             ) from error
         except OSError as error:
+            if error.errno:  # the disk's errors have a number, and those of requests have none
+                raise
             if (folder / file).exists() and pooch.file_hash(folder / file, "md5") != md5:
                 raise UserError(
                     f"{folder / file} is truncated or damaged, and the download failed "
                     f"({type(error).__name__}).\nReplace it with a copy of {url}."
                 ) from error
-            files = ", ".join(url.rpartition("/")[2] for url in DOWNLOADS[name])
+            files = ", ".join(url.rpartition("/")[2] for url in sums)
             raise UserError(
                 f"{name} is not complete in {folder}, and the download failed "
                 f"({type(error).__name__}).\nPut {files} from {url.removesuffix(file)} into that "
                 "folder, or set CLJAX_DATA_DIR."
             ) from error
-        if unpacker:
-            for unpacked in staging.iterdir():
-                if (folder / unpacked.name).exists():
-                    shutil.copytree(unpacked, folder / unpacked.name, dirs_exist_ok=True)
-                else:
-                    unpacked.rename(folder / unpacked.name)
-            shutil.rmtree(staging)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Only renames, so that a process that is reading never sees half a file."""
+    if source.is_dir() and target.is_dir():
+        for path in list(source.iterdir()):
+            _move(path, target / path.name)
+    else:
+        source.replace(target)

@@ -6,6 +6,7 @@ import http.server
 import pickle
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import known_methods
 import numpy as np
@@ -122,6 +123,18 @@ def test_a_damaged_file_is_named(file, damage, tmp_path):
         cifar10_c.read(folder, "fog", 1, NAMES.split(), NATIVE)
 
 
+def test_four_at_once_share_one_download(server):
+    barrier = threading.Barrier(4)
+
+    def labels(_):
+        barrier.wait()
+        return cifar10_c.read(cifar10_c.download(), "fog", 1, NAMES.split(), NATIVE).labels
+
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(labels, range(4))), [LABELS] * 4)
+    assert server == ["/CIFAR-10-C.tar"]
+
+
 def test_an_archive_put_there_by_hand_is_unpacked_without_a_request(tmp_path, server):
     cifar10_c.home().mkdir(parents=True)
     shutil.copy(tmp_path / "site" / "CIFAR-10-C.tar", cifar10_c.home())
@@ -134,11 +147,11 @@ def test_an_archive_put_there_by_hand_is_unpacked_without_a_request(tmp_path, se
     ("damage", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "does not have the MD5 sum"),
-        (lambda path: path.unlink(), "could not be fetched"),
+        (lambda path: path.unlink(), "the download failed"),
     ],
 )
 def test_a_failed_download_leaves_nothing_behind(damage, message, tmp_path):
     damage(tmp_path / "site" / "CIFAR-10-C.tar")
     with pytest.raises(UserError, match=message):
         cifar10_c.download()
-    assert not list(cifar10_c.home().iterdir())
+    assert {path.name for path in cifar10_c.home().iterdir()} <= {".lock"}

@@ -1,10 +1,12 @@
 """Every address here is that of a server which the test starts on 127.0.0.1."""
 
+import errno
 import functools
 import hashlib
 import http.server
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import published
 import pytest
@@ -13,6 +15,7 @@ from published import load
 from cljax import UserError
 from cljax.data import download
 from cljax.data.readers.publishers import LAYOUTS
+from cljax.errors import CljaxError
 
 ARCHIVES = {
     "cifar10": ("cifar-10-python", "gztar", "cifar-10-batches-py"),
@@ -93,7 +96,7 @@ def test_a_wrong_checksum_is_refused_and_nothing_is_kept(publisher, tmp_path):
     (publisher.folder / "cifar-10-python.tar.gz").write_bytes(b"<html>Moved</html>")
     with pytest.raises(UserError, match="does not have the MD5 sum"):
         load("cifar10")
-    assert not list((tmp_path / "data" / "cifar10").iterdir())
+    assert {path.name for path in (tmp_path / "data" / "cifar10").iterdir()} <= {".lock"}
 
 
 @pytest.mark.parametrize("fault", ["no server", "not found"])
@@ -113,6 +116,35 @@ def test_an_archive_put_there_by_hand_needs_no_server(name, publisher, tmp_path)
     publisher.stop()
     shutil.copytree(publisher.folder, tmp_path / "data" / name)
     expected.check(load(name))
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_four_at_once_download_and_unpack_once(name, publisher, tmp_path, monkeypatch):
+    """The lock is the system's, so threads meet in it as processes do."""
+    expected, fetches, barrier = publisher.publish(name), [], threading.Barrier(4)
+    retrieve = download.pooch.retrieve
+    monkeypatch.setattr(
+        download.pooch, "retrieve", lambda *a, **k: fetches.append(retrieve(*a, **k))
+    )
+
+    def start(_):
+        barrier.wait()
+        download.download(name, tmp_path / "data" / name)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(start, range(4)))
+    expected.check(load(name))
+    assert len(fetches) == len(publisher.requests) == 1
+
+
+def test_a_full_disk_is_not_blamed_on_the_download(publisher, monkeypatch):
+    def fill_up(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    publisher.publish("cifar10")
+    monkeypatch.setattr(download.pooch.Untar, "__call__", fill_up)
+    with pytest.raises(CljaxError, match=r"No space left on device.\n.*Make room"):
+        load("cifar10")
 
 
 def test_a_deleted_file_is_restored_from_the_archive(publisher, tmp_path):
