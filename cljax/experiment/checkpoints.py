@@ -21,6 +21,7 @@ from cljax.io.storage import FORMAT_VERSION, check_format_version, write_failure
 from cljax.training.devices import largest_over_hosts, on_every_host, to_host
 
 _KEPT = 2  # the newest, and one to fall back on
+_METADATA_FILE = "_CHECKPOINT_METADATA"
 _COMMIT_FILE = "commit_success.txt"  # Orbax writes it last in a bucket, which cannot rename
 # One thread for all runs in the process, because Orbax numbers its saves globally.
 _WRITER = ThreadPoolExecutor(1)
@@ -95,7 +96,8 @@ def read_record(path: epath.Path) -> dict[str, Any]:
 
 def _metadata(path: epath.Path) -> dict[str, Any]:
     check_fit_for_states(path)
-    metadata: Any = ocp.checkpointables_metadata(absolute(path)).custom_metadata
+    # Orbax's own reader opens every array, and logs a traceback for each unmerged one.
+    metadata = json.loads((absolute(path) / _METADATA_FILE).read_bytes())["custom_metadata"]
     check_format_version(metadata["format_version"], path)
     return metadata
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -80,15 +81,17 @@ def test_an_oddly_named_run_is_loaded_and_its_analyses_are_reported(run, tmp_pat
     assert "Wing span" in Path(cljax.report(run.parent, tmp_path)).read_text()
 
 
-def test_a_state_whose_parts_orbax_left_unmerged_opens(model, tmp_path):
+def test_a_state_whose_parts_orbax_left_unmerged_opens(model, tmp_path, caplog):
     folder = shutil.copytree(model.store.folder, tmp_path / "birds [2026]")
     path = epath.Path(folder / model.manifest.state)
-    metadata = ocp.checkpointables_metadata(path).custom_metadata
+    metadata = checkpoints._metadata(path)
     path.rmtree()
     ocp.save(path, checkpoints._named_leaves(model.state), custom_metadata=metadata)
     before = files(folder)
+    caplog.clear()
     np.testing.assert_equal(leaves(cljax.load(folder).state), leaves(model.state))
     assert files(folder) == before
+    assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("name", ["a\\b", "logs:", os.fsdecode(b"caf\xe9")])
