@@ -38,13 +38,18 @@ def process_commands(arguments: argparse.Namespace) -> list[list[str]]:
     return found
 
 
+def ignore_hang_up() -> None:
+    """A closed terminal would end a process without a save. `main` sends it SIGTERM instead."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
 def run_once(arguments: argparse.Namespace, signals: list[int]) -> int:
     """Passes on the `signals` that arrive meanwhile, and returns the first failure's exit code."""
     processes = []
     for command in process_commands(arguments):
         commands.show(command, arguments.dry_run)
         if not arguments.dry_run:
-            processes.append(subprocess.Popen(command))
+            processes.append(subprocess.Popen(command, preexec_fn=ignore_hang_up))
     exit_code = passed_on = 0
     while processes:
         time.sleep(0.1)
@@ -76,6 +81,8 @@ def main() -> int:
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: signals.append(number))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, lambda number, frame: signals.append(signal.SIGTERM))
     for _ in range(arguments.max_restarts + 1):
         exit_code = run_once(arguments, signals)
         if signals or not commands.is_worth_restarting(exit_code):

@@ -5,12 +5,14 @@
     python launch/tpu.py delete --project P --zone Z
 
 `create`, `install` and `run` take one step each. `resume` takes whichever are needed, again after
-each pre-emption, until the run has ended. The pod costs money until `delete`.
+each pre-emption, until the run has ended. Training outlives the connection: `follow` shows it,
+and `stop` or Ctrl-C makes it save and end. The pod costs money until `delete`.
+
+With several workers gcloud needs its key in an agent: ssh-add ~/.ssh/google_compute_engine
 """
 
 import argparse
 import json
-import shlex
 import sys
 import tarfile
 import tempfile
@@ -18,21 +20,13 @@ import time
 from pathlib import Path
 
 import commands
+import workers
 
 _ROOT = Path(__file__).resolve().parents[1]
 _SHIPPED = ("pyproject.toml", "README.md", "LICENSE", "cljax", "configs")
-_INSTALL = " && ".join(
-    [
-        "rm -rf cljax-source",
-        "mkdir cljax-source",
-        "tar -xzf cljax-source.tar.gz -C cljax-source",
-        "cd cljax-source",
-        # The workers' own Python may be older than cljax needs, and uv fetches a newer one.
-        "python3 -m pip install --quiet --target .uv uv",
-        ".uv/bin/uv venv --python 3.12 .venv",
-        ".uv/bin/uv pip install --quiet --python .venv/bin/python --editable '.[tpu]'",
-    ]
-)
+_ACTIONS = ("create", "install", "run", "resume", "follow", "stop", "delete")
+_KEEP_ALIVE = "-oServerAliveInterval=30"  # a quiet connection is cut, and a dead one would hang
+_CONNECTION_LOST = 255
 _BEYOND_REPAIR = ("PREEMPTED", "TERMINATED")
 
 
@@ -42,6 +36,8 @@ class Pod:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
         self._name, self._dry_run = arguments.name, arguments.dry_run
+        self._train = commands.train_command(".venv/bin/python", arguments.train, "--distributed")
+        self.may_be_training = False
 
     def _command(self, *words: str) -> list[str]:
         place = [f"--project={self._arguments.project}", f"--zone={self._arguments.zone}"]
@@ -51,7 +47,8 @@ class Pod:
         return commands.call(self._command(*words), self._dry_run).returncode
 
     def _on_all_workers(self, script: str) -> int:
-        return self._gcloud("ssh", self._name, "--worker=all", f"--command={script}")
+        flags = "--worker=all", f"--ssh-flag={_KEEP_ALIVE}", f"--command={script}"
+        return self._gcloud("ssh", self._name, *flags)
 
     def _state(self) -> str:
         # `describe` fails alike for a pod that is gone and for a network that is down.
@@ -64,7 +61,7 @@ class Pod:
         return "ABSENT"
 
     def create(self) -> int:
-        arguments = self._arguments
+        arguments, self.may_be_training = self._arguments, False
         kind = [f"--accelerator-type={arguments.type}", f"--version={arguments.runtime}"]
         spot = ["--spot"] if arguments.spot else []
         return self._gcloud("create", self._name, *kind, *spot, *arguments.create_flag)
@@ -75,12 +72,26 @@ class Pod:
             with tarfile.open(archive, "w:gz") as tar:
                 for name in _SHIPPED:
                     tar.add(_ROOT / name, name, filter=_without_bytecode)
-            exit_code = self._gcloud("scp", str(archive), f"{self._name}:", "--worker=all")
-        return exit_code or self._on_all_workers(_INSTALL)
+            flags = "--worker=all", f"--scp-flag={_KEEP_ALIVE}"
+            exit_code = self._gcloud("scp", str(archive), f"{self._name}:", *flags)
+        return exit_code or self._on_all_workers(workers.INSTALL)
 
-    def run(self) -> int:
-        train = commands.train_command(".venv/bin/python", self._arguments.train, "--distributed")
-        return self._on_all_workers(f"cd cljax-source && exec {shlex.join(train)}")
+    def run(self, install: bool = False) -> int:
+        """Starts the run and follows it. If it is training already, only follows it."""
+        exit_code = self._on_all_workers(workers.clear(self._train))
+        if exit_code == workers.ALREADY_TRAINING:
+            self.may_be_training = True
+            return self.follow()
+        if exit_code := exit_code or (self.install() if install else 0):
+            return exit_code
+        self.may_be_training = True
+        return self._on_all_workers(workers.start(self._train)) or self.follow()
+
+    def follow(self) -> int:
+        return self._on_all_workers(workers.FOLLOW)
+
+    def stop(self) -> int:
+        return self._on_all_workers(workers.STOP)
 
     def delete(self) -> int:
         return self._gcloud("delete", self._name)
@@ -91,10 +102,13 @@ class Pod:
             time.sleep(self._arguments.pause_seconds if attempt else 0)
             if not self._make_ready():  # spot capacity comes and goes, so try again
                 continue
-            exit_code = self.install() or self.run()
-            if exit_code == 0:
-                return 0
-            if not commands.is_worth_restarting(exit_code) and self._state() == "READY":
+            exit_code = self.follow() if self.may_be_training else self.run(install=True)
+            if exit_code in (0, 130):  # finished, or stopped by the user
+                return exit_code
+            if commands.is_worth_restarting(exit_code):
+                # Without a connection, how the run has fared is yet to be seen.
+                self.may_be_training &= exit_code == _CONNECTION_LOST
+            elif self._state() == "READY":
                 return exit_code
         print("Gave up after --max-restarts. The same command carries on.", file=sys.stderr)
         return exit_code
@@ -116,7 +130,7 @@ def _without_bytecode(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
 
 def main() -> int:
     parser = commands.new_parser(__doc__)
-    parser.add_argument("action", choices=("create", "install", "run", "resume", "delete"))
+    parser.add_argument("action", choices=_ACTIONS)
     parser.add_argument("--name", default="cljax", help="of the pod (default: %(default)s)")
     parser.add_argument("--project", required=True)
     parser.add_argument("--zone", required=True)
@@ -135,7 +149,17 @@ def main() -> int:
         parser.error(f"{arguments.action} needs --type and --runtime")
     if arguments.action in ("run", "resume"):
         commands.require_training(parser, arguments.train, in_bucket=True)
-    return getattr(Pod(arguments), arguments.action)()
+    pod = Pod(arguments)
+    try:
+        exit_code = getattr(pod, arguments.action)()
+    except KeyboardInterrupt:
+        if not pod.may_be_training:
+            return 130
+        print("Telling the workers to save and stop.", file=sys.stderr)
+        exit_code = pod.stop() or 130
+    if exit_code == _CONNECTION_LOST:
+        print("No connection. A run that was started goes on: follow or stop it.", file=sys.stderr)
+    return exit_code
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Tools:
     def __init__(self, folder):
         self.folder = folder
         names = ("gcloud", "xpk", "docker", "sbatch", "srun", "scontrol", "python")
-        for name in (*(f"bin/{name}" for name in names), "cljax-source/.venv/bin/python"):
+        for name in (f"bin/{name}" for name in names):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(_FAKE.format(python=sys.executable, folder=str(folder)))
             (folder / name).chmod(0o755)
@@ -86,7 +86,7 @@ def pod(state):
 
 
 def training_ends_with(exit_code):
-    return [["ssh", 0, ""], ["ssh", exit_code, ""]]  # the first installs
+    return [*[["ssh", 0, ""]] * 3, ["ssh", exit_code, ""]]  # clear, install, start and follow
 
 
 def verbs(calls):
@@ -98,6 +98,7 @@ def verbs(calls):
     [
         ["tpu.py", "create", *POD],
         ["tpu.py", "run", *POD],
+        ["tpu.py", "stop", *PLACE],
         ["tpu.py", "delete", *PLACE],
         ["gke.py", "image", "--image=i"],
         ["gke.py", "run", *GKE],
@@ -113,9 +114,8 @@ def test_a_dry_run_calls_nothing_and_prints_what_the_real_one_calls(tools, words
     assert real_calls and tools.shell(dry.stdout)[1] == real_calls
 
 
-@pytest.mark.parametrize("words", [["tpu.py", "run", *POD], ["gke.py", "run", *GKE]])
-def test_values_pass_through_the_remote_shell_unchanged(tools, words):
-    _, (call,) = tools.launch(*words, "--", *TRAIN)
+def test_values_pass_through_the_remote_shell_unchanged(tools):
+    _, (call,) = tools.launch("gke.py", "run", *GKE, "--", *TRAIN)
     assert tools.shell(remote_command(call))[1] == [["python", *CLJAX]]
 
 
@@ -124,7 +124,10 @@ def test_a_preempted_pod_is_made_anew_and_the_run_resumed(tools):
     replies = [pod(None), no_capacity, pod(None), *training_ends_with(255), pod("PREEMPTED")]
     done, calls = tools.launch("tpu.py", "resume", *POD, "--", *TRAIN, replies=replies)
     assert done.returncode == 0
-    assert verbs(calls) == "list create list create scp ssh ssh list delete create scp ssh ssh"
+    training = "ssh scp ssh ssh ssh"
+    assert verbs(calls) == f"list create list create {training} list delete create {training}"
+    for call in calls:
+        assert (f"--{call[4]}-flag=-oServerAliveInterval=30" in call) == (call[4] in training)
     assert all("--worker=all" in call for call in calls if call[4] in ("scp", "ssh"))
     assert all("--spot" in call for call in calls if call[4] == "create")
 
@@ -132,7 +135,22 @@ def test_a_preempted_pod_is_made_anew_and_the_run_resumed(tools):
 def test_a_mistake_does_not_restart_the_pod(tools):
     replies = [pod("READY"), *training_ends_with(2), pod("READY")]
     done, calls = tools.launch("tpu.py", "resume", *POD, "--", *TRAIN, replies=replies)
-    assert (done.returncode, verbs(calls)) == (2, "list scp ssh ssh list")
+    assert (done.returncode, verbs(calls)) == (2, "list ssh scp ssh ssh ssh list")
+
+
+@pytest.mark.parametrize(
+    ("replies", "exit_code", "after"),
+    [
+        ([*training_ends_with(255), pod("READY"), ["ssh", 130, ""]], 130, "list ssh"),
+        ([*training_ends_with(1), ["list", 1, ""], pod("READY")], 0, "list list ssh"),
+        ([*training_ends_with(129), pod("READY")], 0, "list ssh scp ssh ssh ssh"),
+    ],
+    ids=["connection dropped", "offline", "host lost"],
+)
+def test_only_a_run_that_has_ended_is_started_again(tools, replies, exit_code, after):
+    replies = [pod("READY"), *replies]
+    done, calls = tools.launch("tpu.py", "resume", *POD, "--", *TRAIN, replies=replies)
+    assert (done.returncode, verbs(calls)) == (exit_code, f"list ssh scp ssh ssh ssh {after}")
 
 
 def test_a_pod_in_an_unknown_state_is_left_alone(tools):
