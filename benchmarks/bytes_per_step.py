@@ -14,12 +14,12 @@ import jax
 import numpy as np
 
 import cljax
+from benchmarks.collectives import Collective, collectives
 from cljax.config import resolve
 from cljax.core import Stage
 from cljax.data.tasks import DataSpec
 from cljax.experiment.methods import build_method
 from cljax.reporting.tables import table
-from benchmarks.collectives import Collective, collectives
 from cljax.training.devices import make_mesh, replicated
 from cljax.training.feed import Window
 from cljax.training.programs import Programs, run_chunk

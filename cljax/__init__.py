@@ -3,10 +3,39 @@
 Importing this package does not import JAX, so that the command line starts at once.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cljax import compat  # noqa: F401
 from cljax.analysis import analyze
 from cljax.api import learn, load, report, train
 from cljax.config import load_config, make_config
 from cljax.errors import UserError
 
+if TYPE_CHECKING:
+    from cljax.data.arrays import task
+    from cljax.experiment.fitting import Run, fit
+
 __version__ = "0.1.0"
-__all__ = ["UserError", "analyze", "learn", "load", "load_config", "make_config", "report", "train"]
+__all__ = [
+    "Run",
+    "UserError",
+    "analyze",
+    "fit",
+    "learn",
+    "load",
+    "load_config",
+    "make_config",
+    "report",
+    "task",
+    "train",
+]
+_LAZY = {"Run": "experiment.fitting", "fit": "experiment.fitting", "task": "data.arrays"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("methods", "testing"):
+        return importlib.import_module(f"cljax.{name}")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'cljax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"cljax.{_LAZY[name]}"), name)

@@ -28,9 +28,9 @@ def private_cache():
 @pytest.fixture
 def optimised(monkeypatch):
     """For a test that computes enough for optimised programs to pay."""
-    from cljax.training.programs import _CPU_OPTIONS
+    from cljax.backends.compiler import OPTIONS
 
-    monkeypatch.setitem(_CPU_OPTIONS, "xla_backend_optimization_level", 3)
+    monkeypatch.setitem(OPTIONS["cpu"], "xla_backend_optimization_level", 3)
 
 
 @pytest.fixture(scope="session")

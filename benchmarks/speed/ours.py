@@ -36,7 +36,7 @@ def learn(spec: str, overrides: dict[str, Any], repeats: int, every_task: bool) 
     Its images are then on the device, as the peers' are, and everything has been compiled.
     """
     from cljax.config import load_config, resolve
-    from cljax.experiment.experiment import prepare
+    from cljax.experiment.preparing import prepare
     from cljax.training.loop import Loop, Position
 
     events: list[str] = []
@@ -45,19 +45,19 @@ def learn(spec: str, overrides: dict[str, Any], repeats: int, every_task: bool) 
     )
     config = resolve(load_config(spec, overrides))
     experiment = prepare(config)
-    programs, lessons = experiment.programs, experiment.lessons[: None if every_task else 1]
-    loop = Loop(programs, config, experiment.lessons, programs.init())
-    for index, lesson in enumerate(lessons):
-        collections.deque(loop.learn(lesson, Position(index)), maxlen=0)
+    programs, tasks = experiment.programs, experiment.training_tasks[: None if every_task else 1]
+    loop = Loop(programs, experiment.options, experiment.training_tasks, programs.init())
+    for index, task in enumerate(tasks):
+        collections.deque(loop.learn(task, Position(index)), maxlen=0)
         if every_task:
             experiment.score(loop.state)
 
     seconds, steps, loss = collections.defaultdict(list), collections.Counter[str](), None
-    for index in range(len(lessons), len(lessons) + repeats):
+    for index in range(len(tasks), len(tasks) + repeats):
         ends, steps = {}, collections.Counter[str]()
         jax.block_until_ready(loop.state)
         began = time.perf_counter()
-        for chunk in loop.learn(lessons[-1], Position(index)):
+        for chunk in loop.learn(tasks[-1], Position(index)):
             ends[chunk.stage_name] = time.perf_counter()
             steps[chunk.stage_name] += chunk.steps
             loss = float(chunk.metrics["loss"][-1]) if "loss" in chunk.metrics else loss

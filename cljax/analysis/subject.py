@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from cljax.analysis.backbone import Backbone
 from cljax.backends.randomness import generator
-from cljax.config.checks import identity
+from cljax.config.checks import identity, resolve
 from cljax.core import State
 from cljax.data.dataset import Dataset, load_dataset
 from cljax.data.examples import Examples, concatenate
@@ -20,7 +20,7 @@ from cljax.data.scenarios import make_tasks
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import CljaxError, UserError, first_line
 from cljax.experiment.checkpoints import Checkpoints, load_state
-from cljax.experiment.experiment import make_programs, make_spec, wanted_format
+from cljax.experiment.preparing import make_programs, make_spec, wanted_format
 from cljax.experiment.run_folder import RunFolder
 from cljax.io.storage import read_json
 from cljax.training.devices import to_host
@@ -92,7 +92,7 @@ class Loader:
         self._compiled: dict[str, tuple[Programs, Backbone]] = {}
 
     def load(self, run: RunFolder) -> Subject:
-        config, results = run.stored_config(), read_json(run.results)
+        config, results = resolve(run.stored_config()), read_json(run.results)
         config.run.devices = 0  # what it was trained on says nothing about this machine
         data = self._read_data(config)
         if data.record["fingerprint"] != results["data"]["fingerprint"]:
@@ -132,7 +132,7 @@ class Loader:
 
 
 def _read_state(path: epath.Path, programs: Programs) -> State:
-    abstract = programs.abstract_state()
+    abstract = programs.abstract_state
     try:
         return load_state(path, abstract)[0]
     except CljaxError:

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import cljax
 from cljax.backends.allocator import keep_freed_memory
@@ -72,7 +73,9 @@ def _configure_logging() -> None:
     sys.unraisablehook = _report_unraisable
 
 
-def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+def _report_unraisable(
+    event: "sys.UnraisableHookArgs", default: Any = sys.__unraisablehook__
+) -> None:
     """After a failed save, each of Orbax's pending writes finds its event loop closed."""
     if str(event.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(event)
+        default(event)

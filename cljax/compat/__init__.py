@@ -33,9 +33,10 @@ MOVED_MODULES = {
     "cljax.methods.build": "cljax.experiment.methods",
     "cljax.models.build": "cljax.experiment.networks",
 }
-_MOVED_NAMES = {
-    "cljax.memory.orthogonal_projection": "cljax.steps.projection",
-    "cljax.memory.with_mean_inputs": "cljax.steps.projection",
+# A module that lost names, and the one that has them now.
+_SPLIT_MODULES = {
+    "cljax.memory": "cljax.steps.projection",
+    "cljax.experiment.experiment": "cljax.experiment.preparing",
 }
 
 
@@ -47,13 +48,15 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.modules[module.__name__] = importlib.import_module(MOVED_MODULES[module.__name__])
 
 
-def moved_names(package: str) -> Callable[[str], Any]:
-    """Returns a package's `__getattr__`."""
+def moved_names(module: str) -> Callable[[str], Any]:
+    """Returns a module's `__getattr__`."""
 
     def find(name: str) -> Any:
-        if f"{package}.{name}" not in _MOVED_NAMES:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_MOVED_NAMES[f"{package}.{name}"]), name)
+        path = f"{module}.{name}"
+        is_package = "__path__" in vars(sys.modules[module])
+        if name.startswith("_") or (is_package and importlib.util.find_spec(path)):
+            raise AttributeError(f"{path} is not imported")
+        return getattr(importlib.import_module(_SPLIT_MODULES[module]), name)
 
     return find
 

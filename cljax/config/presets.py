@@ -82,4 +82,4 @@ def learning_rate(flat: Mapping[str, Any], imports: bool = True) -> float:
     tables += [entry.rates] if entry.bases[:1] == (base,) else []
     rate = [rate for table in tables for rate in on_benchmark(table, flat["benchmark"])][-1]
     size = flat.get("method.buffer_size", METHODS["er"].fields["buffer_size"].default)
-    return rate.get(size, rate["*"]) if isinstance(rate, dict) else rate
+    return rate[size if size in rate else "*"] if isinstance(rate, dict) else rate

@@ -1,4 +1,4 @@
-"""Everything that a config determines before training: tasks, method and compiled programs."""
+"""Everything that is settled before training, from a config or from values."""
 
 import dataclasses
 import functools
@@ -8,129 +8,59 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from cljax.config import resolve
-from cljax.core import PyTree, State
-from cljax.data.dataset import load_dataset
-from cljax.data.images import ImageFormat
-from cljax.data.scenarios import make_tasks
-from cljax.data.tasks import DataSpec, Task, describe, pooled
-from cljax.errors import UserError
-from cljax.experiment.checkpoints import Checkpoints, load_state, read_record
-from cljax.experiment.methods import build_method
+from cljax.compat import moved_names
+from cljax.core import State
+from cljax.data.tasks import DataSpec, Task, pooled
 from cljax.experiment.metrics import accuracy
-from cljax.experiment.run_folder import RunFolder
-from cljax.io.storage import read_json
-from cljax.models.pretrained import read_card, read_weights
-from cljax.training.devices import make_mesh, to_host
-from cljax.training.programs import Pretraining, Programs
-from cljax.training.stopwatch import Stopwatch
-
-# Blowing thumbnails up to a backbone's full size costs three times as much and adds no detail.
-_SIDE_FOR_SMALL_IMAGES = 128
-_WEIGHTS = ("params", "batch_stats")
+from cljax.training.devices import to_host
+from cljax.training.options import Options
+from cljax.training.programs import Programs
 
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    """`tasks` are scored; `lessons` are trained on: the same tasks, or all of them pooled."""
+    """`config` and `data_record` say what it is, for its folder and results, and steer nothing."""
 
     config: ConfigDict
     tasks: Sequence[Task]
-    lessons: Sequence[Task]
     spec: DataSpec
     data_record: dict[str, Any]
     programs: Programs
+    options: Options
+    is_class_incremental: bool
 
-    @property
-    def is_class_incremental(self) -> bool:
-        return self.config.scenario.kind == "split"
+    @functools.cached_property
+    def training_tasks(self) -> Sequence[Task]:
+        """The tasks that are scored or, for a method that asks for it, all of them as one."""
+        return [pooled(self.tasks)] if self.programs.method.pools_tasks else self.tasks
+
+    lessons = property(lambda self: self.training_tasks)  # its earlier name
 
     def score(self, state: State, untrained: bool = False) -> tuple[list[float], list[float]]:
         """Returns each task's accuracy among the classes seen so far, and among its own."""
-        classes = np.arange(self.spec.num_classes)
+        return self.evaluate(state, untrained)[:2]
+
+    def evaluate(
+        self, state: State, untrained: bool = False
+    ) -> tuple[list[float], list[float], set[int]]:
+        """Also returns the classes that have test images and are never predicted."""
+        classes, programs = np.arange(self.spec.num_classes), self.programs
         seen = to_host(state.seen_classes) | untrained
-        batch_size = min(
-            self.config.run.eval_batch_size, max(len(task.test) for task in self.tasks)
-        )
-        among_seen, among_own = [], []
-        for task in self.tasks:
+        batch_size = min(self.options.eval_batch_size, max(len(task.test) for task in self.tasks))
+        among_seen, among_own, tested, predicted = [], [], set(), set()
+        for index, task in enumerate(self.tasks):
             own = np.isin(classes, task.classes)
             if not (own & seen).any():  # no answer can be right
                 among_seen.append(0.0)
                 continue
-            logits = self.programs.logits(state, task.test, batch_size)
+            logits = programs.logits(state, task.test, batch_size)
             among_seen.append(accuracy(logits, task.test.labels, seen))
+            tested.update(task.test.labels.tolist())
+            predicted.update(np.where(seen, logits, -np.inf).argmax(axis=1).tolist())
+            if programs.method.takes_task and self.is_class_incremental:
+                logits = programs.logits(state, task.test, batch_size, index)
             among_own.append(accuracy(logits, task.test.labels, own))
-        return among_seen, among_own
+        return among_seen, among_own, tested - predicted
 
 
-def wanted_format(config: ConfigDict) -> ImageFormat:
-    side = config.data.image_size
-    if not config.model.pretrained:
-        return ImageFormat(side, side, config.data.channels)
-    card = read_card(config.model.pretrained)
-    side_for_small = 0 if side else min(_SIDE_FOR_SMALL_IMAGES, card.side)
-    return ImageFormat(side or card.side, side or card.side, 3, card.crop, side_for_small)
-
-
-def make_spec(
-    config: ConfigDict, first: Task, class_names: Sequence[str], image_format: ImageFormat
-) -> DataSpec:
-    """The spec takes in a pretrained model's card, so that a saved model needs no hub."""
-    spec = dataclasses.replace(describe(first, class_names), crop=image_format.crop)
-    if not config.model.pretrained:
-        return spec
-    card = read_card(config.model.pretrained)
-    return dataclasses.replace(
-        spec, mean=card.mean, std=card.std, pretrained_architecture=card.architecture
-    )
-
-
-def make_programs(
-    config: ConfigDict, spec: DataSpec, stopwatch: Stopwatch | None = None
-) -> Programs:
-    def read_backbone() -> PyTree:
-        if config.model.init_from:
-            state = final_state(RunFolder(config.model.init_from))
-            weights = {part: getattr(state, part).get("backbone") for part in _WEIGHTS}
-            return to_host(weights)
-        weights = read_weights(config.model.pretrained)
-        return {part: weights.get(part) for part in _WEIGHTS}
-
-    pretraining = Pretraining(read_backbone, functools.partial(build_method, config, spec))
-    return Programs(
-        build_method(config, spec),
-        make_mesh(config.run.devices),
-        config.seed,
-        stopwatch,
-        pretraining if config.model.pretrained or config.model.init_from else None,
-    )
-
-
-def final_state(folder: RunFolder) -> State:
-    checkpoints = Checkpoints(folder.checkpoints)
-    if not folder.results.exists() or not checkpoints.numbers():
-        raise UserError(
-            f"model.init_from is {folder.path}, which holds no finished run with its checkpoints. "
-            "Train that run first."
-        )
-    spec = DataSpec.from_json(read_record(checkpoints.path(checkpoints.numbers()[-1]))["spec"])
-    programs = make_programs(resolve(read_json(folder.config)), spec)
-    return load_state(checkpoints.path(checkpoints.numbers()[-1]), programs.abstract_state())[0]
-
-
-def prepare(config: ConfigDict) -> Experiment:
-    """Reads the data and builds the method. Every mistake in a resolved config shows here."""
-    stopwatch = Stopwatch()
-    with stopwatch.timing("data"):
-        data = load_dataset(config.data, wanted_format(config), config.run.resident_mb)
-        tasks, class_names = make_tasks(
-            config.scenario, data.train, data.test, data.class_names, config.seed
-        )
-        spec = make_spec(config, tasks[0], class_names, data.image_format)
-        programs = make_programs(config, spec, stopwatch)
-        # Test images are read after every task, so transform them only once where they fit.
-        if sum(task.test.nbytes for task in tasks) <= config.run.resident_mb * 2**20:
-            tasks = [dataclasses.replace(task, test=task.test.in_memory()) for task in tasks]
-    lessons = [pooled(tasks)] if programs.method.pools_tasks else tasks
-    return Experiment(config, tasks, lessons, spec, data.record, programs)
+__getattr__ = moved_names(__name__)

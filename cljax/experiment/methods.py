@@ -1,49 +1,81 @@
 """Builds the method that a resolved config describes."""
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
+import optax
 from ml_collections import ConfigDict
 
-from cljax.config.catalog import METHODS, is_users_own, method_fields
+from cljax.config.catalog import entry_of, is_users_own, paths_of
+from cljax.config.checks import method_and_base
+from cljax.config.presets import usual_optimizer
+from cljax.config.schema import flatten
 from cljax.core import Method, PyTree
 from cljax.data.tasks import DataSpec
-from cljax.errors import UserError, unknown
+from cljax.errors import UserError
 from cljax.experiment.networks import build_network
 from cljax.io.plugins import import_object
+from cljax.steps.optimizer import schedule
 from cljax.steps.setup import Setup
 
 
+def build_optimizer(train: ConfigDict) -> optax.GradientTransformation:
+    """As in PyTorch, `sgd` and `adam` add the decay to the gradient, and `adamw` to the update."""
+    rate, decay = train.learning_rate, train.weight_decay
+    if train.optimizer == "adamw":
+        return optax.adamw(rate, weight_decay=decay)
+    plain = (
+        optax.adam(rate) if train.optimizer == "adam" else optax.sgd(rate, train.momentum or None)
+    )
+    return optax.chain(optax.add_decayed_weights(decay), plain) if decay else plain
+
+
 def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:
-    return Setup(
-        network=build_network(config.model, spec),
+    train, model = config.train, config.model
+    usual = usual_optimizer(*method_and_base(flatten(config))), 0, 0  # type: ignore[arg-type]
+    is_usual = (train.optimizer, train.momentum, train.weight_decay) == usual
+    factor = schedule(train.schedule, train.milestones, train.warmup_epochs)
+    setup = Setup(
+        network=build_network(model, spec, config.seed),
         image_shape=spec.image_shape,
         num_classes=spec.num_classes,
-        epochs=config.train.epochs,
-        learning_rate=config.train.learning_rate,
-        augment=config.train.augment,
+        epochs=train.epochs,
+        learning_rate=train.learning_rate,
+        augment=train.augment,
         has_boundaries=spec.has_boundaries,
         is_class_incremental=config.scenario.kind == "split",
-        is_pretrained=bool(spec.pretrained_architecture or config.model.init_from),
+        is_pretrained=bool(spec.pretrained_architecture or model.init_from),
+        optimizer=None if is_usual else build_optimizer(train),
+        schedule=factor if train.schedule != "constant" or train.warmup_epochs else None,
+        first_epochs=train.first_epochs or None,
+        has_own_network=is_users_own(model.name),
     )
+    return setup.freeze(*model.frozen)
 
 
 def build_method(config: ConfigDict, spec: DataSpec, backbone_weights: PyTree = None) -> Method:
-    """Calls the base's function, if there is a base, and then the method's own.
-
-    Each gets the fields of `config.method` that its signature names.
-    """
-    fields = config.method.to_dict()
-    names = [fields.pop(key) for key in ("base", "name") if key in fields]
-    accepted = {path.removeprefix("method.") for name in names for path in method_fields(name)}
+    """Calls the base's function, if there is a base, and then the method's, with their fields."""
+    flat = flatten(config)  # type: ignore[arg-type]
+    name, base = method_and_base(flat)
     built: Any = build_setup(config, spec).replace(backbone_weights=backbone_weights)
-    for name in names:
-        function = import_object(name if is_users_own(name) else METHODS[name].target)
-        parameters = list(inspect.signature(function).parameters)[1:]
-        accepted.update(parameters)
-        built = function(built, **{key: fields[key] for key in parameters if key in fields})
-        if not isinstance(built, Method):
-            raise UserError(f"{name} must return a cljax.core.Method, not {type(built).__name__}.")
-    for stray in fields.keys() - accepted:
-        raise unknown("config field", f"method.{stray}", [f"method.{key}" for key in accepted])
+    for each, wrapper in [(base, entry_of(name))] * bool(base) + [(name, None)]:
+        entry = entry_of(each)
+        fields = {key: flat[path] for key, path in paths_of(entry, wrapper).items() if path in flat}
+        built = method_from(import_object(entry.target), built, **fields)
     return built
+
+
+def method_from(function: Callable[..., Any], below: Setup | Method, /, **fields: Any) -> Method:
+    """Calls a method's function on a setup or a base, and checks what it returns."""
+    method, name = function(below, **fields), getattr(function, "__name__", "The method")
+    if not isinstance(method, Method):
+        raise UserError(f"{name} must return a cljax.core.Method, not {type(method).__name__}.")
+    setup = method.setup or (below if isinstance(below, Setup) else below.setup)
+    if setup.first_epochs not in (None, setup.epochs):
+        first, second = ([stage.epochs for stage in method.stages(task)] for task in (0, 1))
+        if first == second:
+            raise UserError(
+                f"{name} has no use for first_epochs. Drop it or, in a method of your own, take "
+                "a stage's epochs from setup.epochs_of(task)."
+            )
+    return method if method.setup else method.replace(setup=setup)

@@ -3,6 +3,8 @@
 A matrix with one row, as joint training or a stream gives, has no transfer and no forgetting.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -42,3 +44,21 @@ def forward_transfer(matrix: ArrayLike, untrained: ArrayLike) -> float | None:
     """mean_{j > 0} R[j − 1, j] − the untrained network's accuracy on task j."""
     r = np.asarray(matrix)
     return float((r.diagonal(1) - np.asarray(untrained)[1:]).mean()) if len(r) > 1 else None
+
+
+def pooled_accuracies(matrix: ArrayLike, test_sizes: ArrayLike) -> dict[str, float | None]:
+    """The final and the average incremental accuracy, with task j weighed by its n_j test images.
+
+    After task i the pooled accuracy is Σ_{j ≤ i} n_j·R[i, j] / Σ_{j ≤ i} n_j.
+    """
+    r, sizes = np.asarray(matrix), np.asarray(test_sizes)
+    so_far = [np.average(row[: i + 1], weights=sizes[: i + 1]) for i, row in enumerate(r)]
+    average = float(np.mean(so_far)) if r.shape[0] == r.shape[1] else None
+    final = float(np.average(r[-1], weights=sizes))
+    return {"pooled_accuracy": final, "average_incremental_pooled_accuracy": average}
+
+
+def with_pooled(results: dict[str, Any]) -> dict[str, Any]:
+    """Results of format 1 lack the pooled keys, and hold all that is needed for them."""
+    sizes = [task["test_size"] for task in results["tasks"]]
+    return pooled_accuracies(results["accuracy_matrix"], sizes) | results

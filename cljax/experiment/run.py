@@ -1,4 +1,4 @@
-"""A run from start to end: claim its folder, resume, train, and save when it is time."""
+"""A run from start to end: lock its folder, resume, train, and save when it is time."""
 
 import contextlib
 import json
@@ -10,11 +10,14 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from cljax.core import State
 from cljax.errors import Interrupted, UserError
-from cljax.experiment.experiment import Experiment, prepare
+from cljax.experiment.experiment import Experiment
 from cljax.experiment.logs import progress_bar, show_chunk
+from cljax.experiment.preparing import prepare
 from cljax.experiment.record import Record
 from cljax.experiment.run_folder import RunFolder
+from cljax.experiment.stored_record import StoredRecord
 from cljax.io.storage import exclusive, write_json
 from cljax.training.devices import (
     from_first_host,
@@ -32,18 +35,30 @@ _VISIBLE_AFTER_SECONDS = 60
 
 def run(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
     """Trains until the run in `folder` is finished. Only a sound config touches the folder."""
-    experiment = on_every_host(lambda: prepare(config))
-    with claimed(experiment, folder) as is_finished:
-        if is_finished:
-            return folder.finished_results(config) or {}
-        with stop_requests() as stop:
-            record = Record(experiment, folder)
-            loop = Loop(experiment.programs, config, experiment.lessons, record.open())
-            return train_to_the_end(loop, [record], stop)[0]
+    return run_experiment(on_every_host(lambda: prepare(config)), folder)[0]
+
+
+def run_experiment(
+    experiment: Experiment, folder: RunFolder | None
+) -> tuple[dict[str, Any], State]:
+    """Returns the results and the last state. Without a folder, nothing is written."""
+    with contextlib.ExitStack() as stack:
+        record, stop, results = Record(experiment), StopRequest(), None
+        if folder:
+            if stack.enter_context(locked(experiment, folder)):
+                results = folder.finished_results(experiment.config)
+            record, stop = StoredRecord(experiment, folder), stack.enter_context(stop_requests())
+        tasks = experiment.training_tasks
+        loop = Loop(experiment.programs, experiment.options, tasks, record.open())
+        if folder and experiment.options.profile:
+            loop.profiler = Profiler(folder.profile)
+        if not results or record.history.position.task < len(tasks):  # checkpoints may be gone
+            (results,) = train_to_the_end(loop, [record], stop)
+        return results, loop.state
 
 
 @contextlib.contextmanager
-def claimed(experiment: Experiment, folder: RunFolder) -> Iterator[bool]:
+def locked(experiment: Experiment, folder: RunFolder) -> Iterator[bool]:
     """Locks the folder for the experiment, and yields whether its run is finished already."""
     config, programs = experiment.config, experiment.programs
     on_every_host(lambda: None if folder.config.exists() else programs.check_pretraining())
@@ -81,20 +96,18 @@ def train_to_the_end(
 ) -> list[dict[str, Any]]:
     """Returns the results. `records` are open, one for each run in the loop, at one position."""
     first, saver = records[0], _Saver(loop, records, stop)
-    lessons, history = first.experiment.lessons, first.history
-    if first.experiment.config.run.profile:
-        loop.profiler = Profiler(first.folder.profile)
-    total = sum(each.steps for i, task in enumerate(lessons) for each in loop.schedules(task, i))
+    tasks, history = first.experiment.training_tasks, first.history
+    total = sum(each.steps for i, task in enumerate(tasks) for each in loop.schedules(task, i))
     with contextlib.ExitStack() as stack:
         for record in records:
             stack.callback(record.close)
         bar = stack.enter_context(progress_bar(total, history.steps, jax.process_index() == 0))
-        for index in range(history.position.task, len(lessons)):
-            with contextlib.closing(loop.learn(lessons[index], history.position)) as chunks:
+        for index in range(history.position.task, len(tasks)):
+            with contextlib.closing(loop.learn(tasks[index], history.position)) as chunks:
                 for chunk in chunks:
                     for member, record in enumerate(records):
                         record.add_chunk(loop.chunk_of(chunk, member))
-                    show_chunk(bar, chunk, f"Task {index + 1}/{len(lessons)} ")
+                    show_chunk(bar, chunk, f"Task {index + 1}/{len(tasks)} ")
                     saver.save_if_due(f"task {index + 1}, at {chunk.stage_name}")
             for member, record in enumerate(records):
                 record.end_task(index, loop.state_of(member))
@@ -105,12 +118,12 @@ def train_to_the_end(
 class _Saver:
     def __init__(self, loop: Loop, records: Sequence[Record], stop: StopRequest) -> None:
         self._loop, self._records, self._stop = loop, records, stop
-        self._interval = records[0].experiment.config.run.checkpoint_seconds
+        self._interval = records[0].experiment.options.checkpoint_seconds
         self._saved_at = time.monotonic()
 
     def save_if_due(self, place: str, task_ended: bool = False) -> None:
         """A signal or the timer on any one host makes all of them save at this step."""
-        is_due = time.monotonic() - self._saved_at >= self._interval
+        is_due: int = time.monotonic() - self._saved_at >= self._interval
         is_due, signal_number = largest_over_hosts([is_due, self._stop.signal_number])
         if not (is_due or signal_number or task_ended):
             return

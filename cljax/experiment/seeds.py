@@ -13,13 +13,16 @@ from ml_collections import ConfigDict
 
 from cljax.core import PyTree, State
 from cljax.data.tasks import Task
-from cljax.experiment.experiment import Experiment, prepare
+from cljax.experiment.experiment import Experiment
+from cljax.experiment.preparing import prepare
 from cljax.experiment.record import Record
-from cljax.experiment.run import claimed, train_to_the_end
+from cljax.experiment.run import locked, train_to_the_end
 from cljax.experiment.run_folder import RunFolder
+from cljax.experiment.stored_record import StoredRecord
 from cljax.training.devices import to_devices
 from cljax.training.feed import Window
 from cljax.training.loop import Chunk, Loop, feeder_for
+from cljax.training.profiling import Profiler
 from cljax.training.programs import Programs
 from cljax.training.schedule import Schedule
 from cljax.training.signals import stop_requests
@@ -29,18 +32,20 @@ from cljax.training.stopwatch import Stopwatch
 def run_together(runs: Sequence[tuple[ConfigDict, RunFolder]]) -> None:
     """Finishes the runs, each in its own folder. Those that can share a program do."""
     with contextlib.ExitStack() as stack:
-        teams: dict[Any, list[tuple[Record, State]]] = {}
+        groups: dict[Any, list[tuple[StoredRecord, State]]] = {}
         for config, folder in runs:
             experiment = prepare(config)
-            if not stack.enter_context(claimed(experiment, folder)):
-                record = Record(experiment, folder)
+            if not stack.enter_context(locked(experiment, folder)):
+                record = StoredRecord(experiment, folder)
                 state = record.open()
-                teams.setdefault(_must_agree(record), []).append((record, state))
+                groups.setdefault(_must_agree(record), []).append((record, state))
         stop = stack.enter_context(stop_requests())
-        while teams:
-            records, states = zip(*teams.popitem()[1], strict=True)
+        while groups:
+            records, states = zip(*groups.popitem()[1], strict=True)
             loop = StackedLoop([record.experiment for record in records], _stack(states))
             del states
+            if records[0].experiment.options.profile:
+                loop.profiler = Profiler(records[0].folder.profile)
             train_to_the_end(loop, records, stop)
 
 
@@ -48,7 +53,11 @@ def _must_agree(record: Record) -> Any:
     """Runs need the same steps ahead of them, and the same constants in their networks."""
     experiment, spec = record.experiment, record.experiment.spec
     scaling = (spec.mean, spec.std) if experiment.config.model.standardize else None
-    return record.history.position, tuple(len(task.train) for task in experiment.lessons), scaling
+    return (
+        record.history.position,
+        tuple(len(task.train) for task in experiment.training_tasks),
+        scaling,
+    )
 
 
 def _stack(trees: Sequence[PyTree]) -> PyTree:
@@ -77,14 +86,14 @@ class _StackedPrograms(Programs):
         first = experiments[0].programs
         stopwatch = _SharedStopwatch([each.programs.stopwatch for each in experiments])
         super().__init__(first.method, first.mesh, 0, stopwatch)
-        seeds = np.array([each.config.seed for each in experiments], np.uint32)
+        seeds = np.array([each.options.seed for each in experiments], np.uint32)
         self._seed = to_devices(seeds, first.mesh)
 
     def _call(
-        self, name: str, function: Callable[..., Any], *inputs: Any, donate: bool = True
+        self, name: str, source: Any, function: Callable[..., Any], *inputs: Any, **options: bool
     ) -> Any:
         axes = tuple(None if isinstance(x, jax.Array) and x.ndim == 0 else 0 for x in inputs)
-        return super()._call(name, jax.vmap(function, axes), *inputs, donate=donate)
+        return super()._call(name, source, jax.vmap(function, axes), *inputs, **options)
 
 
 class StackedLoop(Loop):
@@ -92,10 +101,12 @@ class StackedLoop(Loop):
 
     def __init__(self, experiments: Sequence[Experiment], state: State) -> None:
         first = experiments[0]
-        super().__init__(_StackedPrograms(experiments), first.config, first.lessons, state)
+        super().__init__(_StackedPrograms(experiments), first.options, first.training_tasks, state)
         self._experiments = experiments
         mesh = first.programs.mesh
-        self._feeders = [feeder_for(each.config, each.lessons, mesh) for each in experiments]
+        self._feeders = [
+            feeder_for(each.options, each.training_tasks, mesh) for each in experiments
+        ]
 
     def state_of(self, member: int) -> State:
         return jax.tree.map(operator.itemgetter(member), self.state)
@@ -106,12 +117,12 @@ class StackedLoop(Loop):
 
     def _classes_of(self, task: Task, index: int) -> np.ndarray:
         of_one = super()._classes_of
-        return np.stack([of_one(each.lessons[index], index) for each in self._experiments])
+        return np.stack([of_one(each.training_tasks[index], index) for each in self._experiments])
 
     def _windows(self, schedule: Schedule, step: int) -> Iterator[tuple[int, Window]]:
         def of_one(index: int, each: Experiment) -> Iterator[tuple[int, Window]]:
-            task = each.lessons[schedule.task_index]
-            own = dataclasses.replace(schedule, task=task, seed=each.config.seed)
+            task = each.training_tasks[schedule.task_index]
+            own = dataclasses.replace(schedule, task=task, seed=each.options.seed)
             return self._feeders[index].windows(own, step)
 
         images = None

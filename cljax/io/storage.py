@@ -18,7 +18,7 @@ from cljax.io.paths import BucketError, check_fit_for_states, reaching
 from cljax.io.paths import absolute as absolute
 from cljax.io.paths import is_remote as is_remote
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # By their text, because TensorStore reports them all as a ValueError.
 _FULL = "No space left on device|Disk quota exceeded|File too large"

@@ -24,8 +24,9 @@ from cljax.data.readers import Split, check_class_count
 from cljax.data.sources import open_source
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import UserError
-from cljax.experiment.experiment import make_programs, make_spec, wanted_format
+from cljax.experiment.dropped import warn_of_unstored_classes
 from cljax.experiment.logs import progress_bar, show_chunk
+from cljax.experiment.preparing import make_programs, make_spec, options_of, wanted_format
 from cljax.io.storage import cache_dir, exclusive
 from cljax.learner.store import Call, Manifest, Store
 from cljax.training.devices import to_devices, to_host
@@ -89,12 +90,11 @@ def learn(
             state, calls = programs.init(), []
         else:
             spec = dataclasses.replace(before.spec, class_names=names, has_boundaries=True)
-            old = store.read_state(
-                before, make_programs(before.config, before.spec).abstract_state()
-            )
+            old = store.read_state(before, make_programs(before.config, before.spec).abstract_state)
             programs = make_programs(settings, spec)
-            state, calls = _grown(old, programs), before.calls
-        state = _train(Loop(programs, settings, [task], state), task, len(calls))
+            state, calls = _resized(old, programs), before.calls
+        state = _train(Loop(programs, options_of(settings), [task], state), task, len(calls))
+        warn_of_unstored_classes(state, names)
         call = Call(os.fspath(data), [names[label] for label in task.classes], len(examples))
         manifest = Manifest(before.config if before else settings, spec, [*calls, call], "")
         return store.commit(manifest, state, np.union1d(digests, images.digests)), programs, state
@@ -148,8 +148,8 @@ def _warn_of_near_twins(known: tuple[str, ...], new: tuple[str, ...]) -> None:
             )
 
 
-def _grown(state: State, programs: Programs) -> State:
-    """Pads each array that has an axis over classes with zeros.
+def _resized(state: State, programs: Programs) -> State:
+    """Pads each array that has an axis over classes with zeros, and cuts a class's share of a room.
 
     A new output then starts at zero on old images, where random weights would compete with old
     classes in ways that methods without replay cannot correct.
@@ -158,10 +158,11 @@ def _grown(state: State, programs: Programs) -> State:
     def pad(old: jax.Array, new: jax.ShapeDtypeStruct) -> jax.Array:
         if old.shape == new.shape:
             return old
-        widths = [(0, after - before) for before, after in zip(old.shape, new.shape, strict=True)]
-        return to_devices(np.pad(to_host(old), widths), programs.mesh)
+        kept = to_host(old)[tuple(map(slice, new.shape))]
+        widths = [(0, after - before) for before, after in zip(kept.shape, new.shape, strict=True)]
+        return to_devices(np.pad(kept, widths), programs.mesh)
 
-    return jax.tree.map(pad, state, programs.abstract_state())
+    return jax.tree.map(pad, state, programs.abstract_state(int(to_host(state.task))))
 
 
 def _train(loop: Loop, task: Task, index: int) -> State:

@@ -21,7 +21,7 @@ from cljax.data.readers.folders import find_images
 from cljax.data.readers.npz import as_pixels
 from cljax.data.sources import open_source, reading
 from cljax.errors import UserError
-from cljax.experiment.experiment import make_programs
+from cljax.experiment.preparing import make_programs
 from cljax.io.storage import absolute
 from cljax.learner import learning
 from cljax.learner.confusion import Evaluation, evaluate_predictions
@@ -58,7 +58,7 @@ class Model:
         if manifest is None:
             raise UserError(f"There is no model in {folder}. Make one: cljax learn MODEL_DIR DATA")
         programs = make_programs(manifest.config, manifest.spec)
-        return cls(store, manifest, programs, store.read_state(manifest, programs.abstract_state()))
+        return cls(store, manifest, programs, store.read_state(manifest, programs.abstract_state))
 
     @property
     def class_names(self) -> list[str]:

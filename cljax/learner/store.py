@@ -23,8 +23,9 @@ from cljax.config import resolve
 from cljax.core import State
 from cljax.data.tasks import DataSpec
 from cljax.errors import CljaxError, UserError, first_line
-from cljax.experiment.checkpoints import Checkpoints, load_state, read_record, save_state
+from cljax.experiment.checkpoints import Checkpoints
 from cljax.experiment.run_folder import RunFolder
+from cljax.experiment.states import Abstract, load_state, read_record, save_state
 from cljax.io.arrays import array_reader
 from cljax.io.storage import FORMAT_VERSION, absolute, read_json, write_bytes, write_json
 
@@ -93,7 +94,7 @@ class Store:
 
     def _manifest_of_run(self) -> Manifest:
         run = RunFolder(self.folder)
-        config = _portable(run.stored_config())
+        config = _portable(resolve(run.stored_config()))
         if not run.results.exists():
             raise UserError(f"The run in {self.folder} is unfinished. Resume it with cljax train.")
         calls = [
@@ -105,7 +106,7 @@ class Store:
             config, DataSpec.from_json(read_record(self.folder / state)["spec"]), calls, state
         )
 
-    def read_state(self, manifest: Manifest, abstract: State) -> State:
+    def read_state(self, manifest: Manifest, abstract: Abstract) -> State:
         with self._reading():
             return load_state(self.folder / manifest.state, abstract)[0]
 

@@ -27,5 +27,37 @@ from cljax.steps.composition import chain
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, Supervised, supervised
 
-__all__ = ['Forward', 'Rule', 'Setup', 'Supervised', 'agem', 'analytic', 'chain', 'cls_er', 'co2l', 'der', 'derpp', 'er', 'er_ace', 'ewc', 'fetril', 'icarl', 'joint', 'lwf', 'oewc', 'owm', 'pass_', 'rrr', 's2c2il', 'sgd', 'si', 'simclr', 'supervised', 'tarc', 'tarc_plus', 'with_turn_average', 'with_weight_average']
+__all__ = [
+    "Forward",
+    "Rule",
+    "Setup",
+    "Supervised",
+    "agem",
+    "analytic",
+    "chain",
+    "cls_er",
+    "co2l",
+    "der",
+    "derpp",
+    "er",
+    "er_ace",
+    "ewc",
+    "fetril",
+    "icarl",
+    "joint",
+    "lwf",
+    "oewc",
+    "owm",
+    "pass_",
+    "rrr",
+    "s2c2il",
+    "sgd",
+    "si",
+    "simclr",
+    "supervised",
+    "tarc",
+    "tarc_plus",
+    "with_turn_average",
+    "with_weight_average",
+]
 keep_hidden_modules(__name__)

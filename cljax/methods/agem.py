@@ -4,11 +4,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.backends.keys import split
+from cljax.config.benchmarks import (
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    BatchSize,
+    BufferSize,
+    declare,
+)
 from cljax.core import PyTree, State
 from cljax.models.network import train_forward
 from cljax.objectives import cross_entropy
@@ -19,7 +23,9 @@ from cljax.steps.supervised import Supervised, supervised
 
 
 @declare("A-GEM", "A-GEM: never steps against a replay batch's gradient", rates=RIVAL_RATES)
-def agem(setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32) -> Supervised:
+def agem(
+    setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32
+) -> Supervised:
     """Where the gradient g opposes a replay batch's gradient r, g ← g − (g·r / r·r)·r.
 
     The buffer takes in each task at its end or, on a stream, each batch after its step.

@@ -5,22 +5,29 @@ idea is that of ACIL (Zhuang et al., 2022) and RanPAC (McDonnell et al., 2023).
 """
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    MNIST,
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    Positive,
+    Rates,
+    Weight,
+    between,
+    declare,
+)
 from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.class_statistics import ClassStatistics
 from cljax.memory.held_out import HeldOut, content_priorities
 from cljax.models.network import eval_forward
-from cljax.steps.patch_features import PatchBank
 from cljax.objectives.contrastive import unit_rows
+from cljax.steps.patch_features import PatchBank
 from cljax.steps.setup import Setup
 
 # Ridge outputs lie near 0 and 1, so these reach from hardly sure to certain.
@@ -53,7 +60,13 @@ _PRESETS = {
 }
 
 
-@declare("Analytic", "a closed-form head on patch features or on a pretrained backbone", presets=_PRESETS, has_own_budget=True, rates=RIVAL_RATES)
+@declare(
+    "Analytic",
+    "a closed-form head on patch features or on a pretrained backbone",
+    presets=_PRESETS,
+    has_own_budget=True,
+    rates=RIVAL_RATES,
+)
 def analytic(
     setup: Setup,
     ridges: Rates = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0),

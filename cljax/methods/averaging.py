@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from cljax.core import Batch, Method, Metrics, PyTree, State, Step
 from cljax.errors import UserError

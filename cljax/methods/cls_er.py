@@ -49,7 +49,9 @@ def cls_er(
     def average(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
         steps = state.memory["steps"] + 1
         for (name, rate), own in zip(rates.items(), split(key), strict=True):
-            share = jax.random.bernoulli(own, rate) * jnp.maximum(1 / (steps + 1), 1 - average_decay)
+            share = jax.random.bernoulli(own, rate) * jnp.maximum(
+                1 / (steps + 1), 1 - average_decay
+            )
             state = state.with_memory(**{name: state.memory[name].towards(state, share)})
         return state.with_memory(steps=steps)
 

@@ -4,24 +4,35 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.backends.keys import split
+from cljax.config.benchmarks import (
+    MNIST,
+)
+from cljax.config.declaring import (
+    BatchSize,
+    BufferSize,
+    Positive,
+    Share,
+    Weight,
+    declare,
+)
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import contrastive_view, to_float
-from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.objectives.distillation import asymmetric_supcon_loss, relation_distillation
 from cljax.steps.contrastive import embed_views, with_projection_head
 from cljax.steps.features import LinearClassifier, features_of
 from cljax.steps.replay import replay_rule
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import with_replay
+from cljax.steps.teacher import Teacher, renew_teacher
 
 
-@declare("Co2L", "contrastive features with relation distillation, then a linear classifier", presets={MNIST: {"method.least_area": 0.7}},  # a smaller crop may show another digit
-optimizer="adam")
+@declare(
+    "Co2L",
+    "contrastive features with relation distillation, then a linear classifier",
+    presets={MNIST: {"method.least_area": 0.7}},  # a smaller crop may show another digit
+    optimizer="adam",
+)
 def co2l(
     setup: Setup,
     buffer_size: BufferSize = 200,

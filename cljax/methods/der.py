@@ -3,11 +3,18 @@
 import jax
 import jax.numpy as jnp
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.backends.keys import split
+from cljax.config.benchmarks import (
+    DOMAIN_IL,
+    PHOTOS,
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    BatchSize,
+    BufferSize,
+    Weight,
+    declare,
+)
 from cljax.core import State
 from cljax.objectives import cross_entropy, masked_mean
 from cljax.steps.replay import replay_rule
@@ -20,13 +27,18 @@ _RATES = {(*PHOTOS, "split_mnist", "disjoint_mnist"): 0.03}
 
 @declare("DER", "dark experience replay: replays stored logits", presets=_PRESETS, rates=_RATES)
 def der(
-    setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32, logit_weight: Weight = 1.0
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    logit_weight: Weight = 1.0,
 ) -> Supervised:
     """CE(batch) + α·mean (z′ − h(x′))², with z′ the logits that x′ had when it was stored."""
     return derpp(setup, buffer_size, replay_batch_size, logit_weight, label_weight=0.0)
 
 
-@declare("DER++", "DER++: replays stored logits and labels", presets=_PRESETS, rates=_RATES | RIVAL_RATES)
+@declare(
+    "DER++", "DER++: replays stored logits and labels", presets=_PRESETS, rates=_RATES | RIVAL_RATES
+)
 def derpp(
     setup: Setup,
     buffer_size: BufferSize = 200,

@@ -3,20 +3,25 @@
 import jax
 import jax.numpy as jnp
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    BatchSize,
+    BufferSize,
+    declare,
+)
 from cljax.core import State
-from cljax.objectives.classification import restrict, cross_entropy
+from cljax.objectives.classification import cross_entropy, restrict
 from cljax.steps.replay import replay_rule
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Supervised, supervised
 
 
 @declare("ER-ACE", "replay with an asymmetric cross-entropy", rates=RIVAL_RATES)
-def er_ace(setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32) -> Supervised:
+def er_ace(
+    setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32
+) -> Supervised:
     """CE(batch, among its own classes) + CE(replay, among all classes seen).
 
     New images then never push down the logit of an absent class.

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    Weight,
+    declare,
+)
 from cljax.core import PyTree, State
 from cljax.steps.fisher import fisher_rule
 from cljax.steps.setup import Setup

@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    Positive,
+    declare,
+)
 from cljax.core import Batch, Method, State
 from cljax.methods.sgd import sgd
 from cljax.objectives.classification import restrict
@@ -28,7 +30,12 @@ def translated(
     return features[:, None] + (means - means[sources]), labels[:, None] == sources
 
 
-@declare("FeTrIL", "a frozen backbone, with old classes' features translated from new ones", presets={"sample": {"scenario.kind": "split"}}, rates=RIVAL_RATES)
+@declare(
+    "FeTrIL",
+    "a frozen backbone, with old classes' features translated from new ones",
+    presets={"sample": {"scenario.kind": "split"}},
+    rates=RIVAL_RATES,
+)
 def fetril(
     setup: Setup, classifier_epochs: Positive = 2.0, classifier_learning_rate: Positive = 0.03
 ) -> Method:
@@ -56,5 +63,8 @@ def fetril(
     later = prototype_stage(setup), classifier.stage(classifier_epochs, examples)
     first = later if setup.is_pretrained else (*start.stages(0), *later)
     return Method(
-        init=init, stages=lambda task: later if task else first, predict=classifier.predict, setup=setup
+        init=init,
+        stages=lambda task: later if task else first,
+        predict=classifier.predict,
+        setup=setup,
     )

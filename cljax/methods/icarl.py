@@ -1,34 +1,47 @@
 """Incremental classifier and representation learning, iCaRL (Rebuffi et al., 2017)."""
 
 import functools
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    BatchSize,
+    BufferSize,
+    between,
+    declare,
+)
 from cljax.core import Method, PyTree, State
 from cljax.memory import Reservoir
 from cljax.memory.herding import UNRANKED, herding_ranks
-from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.objectives import masked_mean
 from cljax.objectives.contrastive import unit_rows
 from cljax.steps.features import empty_prototypes, features_of, in_batches, prototype_stage
 from cljax.steps.replay import empty_buffer, filling_stage
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, supervised
+from cljax.steps.teacher import Teacher, renew_teacher
 
 # Cosines lie close together. This scale changes no prediction, only its confidence.
 _SHARPNESS = 20.0
 
 
-@declare("iCaRL", "herded exemplars, distillation and the nearest class mean", presets={"sample": {"scenario.kind": "split"}}, rates=RIVAL_RATES)
+@declare(
+    "iCaRL",
+    "herded exemplars, distillation and the nearest class mean",
+    presets={"sample": {"scenario.kind": "split"}},
+    rates=RIVAL_RATES,
+)
 def icarl(
-    setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32, candidates: Annotated[int, between(1, 1_000_000)] = 2000
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    candidates: Annotated[int, between(1, 1_000_000)] = 2000,
 ) -> Method:
     """Binary cross-entropies with distilled targets, herded exemplars, and the nearest class mean.
 

@@ -2,17 +2,20 @@
 
 import jax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    Positive,
+    Weight,
+    declare,
+)
 from cljax.core import PyTree, State
-from cljax.steps.teacher import Teacher, renew_teacher
-from cljax.objectives.classification import restrict, cross_entropy
+from cljax.objectives.classification import cross_entropy, restrict
 from cljax.objectives.distillation import logit_distillation
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, Supervised, supervised
+from cljax.steps.teacher import Teacher, renew_teacher
 
 
 @declare("LwF", "learning without forgetting: distils the last task's network", rates=RIVAL_RATES)

@@ -1,29 +1,22 @@
 """Orthogonal weight modification (Zeng et al., 2019), with S²C²IL's smoothing as an option."""
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-import psutil
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.backends.keys import split
+from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, NARROW, PHOTOS
+from cljax.config.declaring import Count, Fraction, Positive, Rates, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
-from cljax.errors import UserError
-from cljax.steps.projection import layer_name, mean_rows, orthogonal_projection, projector_sizes
-from cljax.models.mlp import MLP
-from cljax.models.network import eval_forward, init_network, train_forward
+from cljax.models.network import eval_forward, train_forward
 from cljax.models.taps import LayerPath, PerLayer, tap_layers, zero_offsets
 from cljax.objectives import cross_entropy, masked_mean
 from cljax.steps.coverage import check_coverage, check_projectors_fit
+from cljax.steps.projection import mean_rows, orthogonal_projection, projector_sizes
 from cljax.steps.setup import Setup
 
 Factors = dict[LayerPath, tuple[jax.Array, jax.Array]]

@@ -4,23 +4,29 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.backends.keys import split
+from cljax.config.declaring import (
+    Positive,
+    Weight,
+    declare,
+)
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
-from cljax.steps.teacher import Teacher, renew_teacher
 from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
-from cljax.objectives.classification import restrict, cross_entropy
+from cljax.objectives.classification import cross_entropy, restrict
 from cljax.objectives.distillation import feature_distillation
 from cljax.steps.features import empty_prototypes, prototype_stage
 from cljax.steps.setup import Setup
+from cljax.steps.teacher import Teacher, renew_teacher
 
 _HEADS = ("class", "turn1", "turn2", "turn3")
 
 
-@declare("PASS", "noisy class prototypes, turned classes and feature distillation", presets={"sample": {"scenario.kind": "split"}}, optimizer="adam")
+@declare(
+    "PASS",
+    "noisy class prototypes, turned classes and feature distillation",
+    presets={"sample": {"scenario.kind": "split"}},
+    optimizer="adam",
+)
 def pass_(
     setup: Setup,
     temperature: Positive = 0.1,

@@ -5,18 +5,24 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    MNIST,
+    RIVAL_RATES,
+)
+from cljax.config.declaring import (
+    BatchSize,
+    BufferSize,
+    BufferUpdate,
+    Weight,
+    declare,
+)
 from cljax.core import PyTree, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
 from cljax.memory import Reservoir
 from cljax.models.maps import grad_cam
 from cljax.models.network import Network, eval_forward, init_network
-from cljax.models.taps import PerLayer, tap_layers
+from cljax.models.taps import tap_layers
 from cljax.objectives import masked_mean
 from cljax.steps.features import in_batches
 from cljax.steps.replay import replay_rule
@@ -45,7 +51,14 @@ def saliency(
     return heat / (heat.max(axis=(1, 2), keepdims=True) + 1e-3)
 
 
-@declare("RRR", "replay that also keeps each stored image's Grad-CAM map", presets={MNIST: {"model.name": "convnet", "model.channels": (16, 32, 64), "run.eval_batch_size": 200}}, rates=RIVAL_RATES)
+@declare(
+    "RRR",
+    "replay that also keeps each stored image's Grad-CAM map",
+    presets={
+        MNIST: {"model.name": "convnet", "model.channels": (16, 32, 64), "run.eval_batch_size": 200}
+    },
+    rates=RIVAL_RATES,
+)
 def rrr(
     setup: Setup,
     buffer_size: BufferSize = 200,

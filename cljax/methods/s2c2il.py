@@ -1,24 +1,31 @@
 """Self-supervised curriculum-based class-incremental learning: a pretext stage before OWM."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from typing import Annotated, Literal
 from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    MNIST,
+    NARROW,
+    PHOTOS,
+)
+from cljax.config.declaring import (
+    Positive,
+    Weight,
+    between,
+    declare,
+)
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError
-from cljax.models.convnet import ConvBlock, ConvNet
-from cljax.models.mlp import MLP
+from cljax.models.convnet import ConvNet
 from cljax.models.network import eval_forward, merged, train_forward
 from cljax.objectives import norm_penalty, squared_penalty
 from cljax.steps import pretexts
+from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
 
 _MOMENTUM = 0.9
@@ -47,7 +54,12 @@ _PRESETS = {
 }
 
 
-@declare("S²C²IL", "a pretext on stochastic labels, then OWM with a smoothing curriculum", bases=("owm",), presets=_PRESETS)
+@declare(
+    "S²C²IL",
+    "a pretext on stochastic labels, then OWM with a smoothing curriculum",
+    bases=("owm",),
+    presets=_PRESETS,
+)
 def s2c2il(
     base: Method,
     pretext: Literal["sla", "rotation", "colourisation", "none"] = "sla",

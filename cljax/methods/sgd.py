@@ -1,10 +1,6 @@
 """The two bounds: no protection against forgetting, and no need for any."""
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.declaring import declare
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Rule, Supervised, supervised
 

@@ -3,11 +3,10 @@
 import jax
 import optax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.declaring import (
+    Positive,
+    declare,
+)
 from cljax.core import Batch, Method, Stage, State
 from cljax.steps.contrastive import contrastive_step, with_projection_head
 from cljax.steps.features import LinearClassifier, features_of

@@ -6,17 +6,24 @@ import math
 import jax
 import optax
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import (
+    DOMAIN_IL,
+)
+from cljax.config.declaring import (
+    AuxiliaryLoss,
+    ContrastiveLoss,
+    Positive,
+    Share,
+    Weight,
+    declare,
+)
 from cljax.core import Method, Stage, State, Step
-from cljax.errors import UserError, unknown
+from cljax.errors import UserError
 from cljax.steps.auxiliaries import with_auxiliary
 from cljax.steps.contrastive import contrastive_step, with_projection_head
+from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup, starting_with
-from cljax.steps.supervised import Supervised, supervised, supervised_step
+from cljax.steps.supervised import Supervised
 
 _PRESETS = {
     (*DOMAIN_IL, "split_mnist"): {"method.gamma": 0.6},
@@ -26,7 +33,12 @@ _PRESETS = {
 }
 
 
-@declare("TARC", "contrastive and rotation stages over a base method", bases=("er", "oewc", "si", "derpp", "er_ace", "rrr"), presets=_PRESETS)
+@declare(
+    "TARC",
+    "contrastive and rotation stages over a base method",
+    bases=("er", "oewc", "si", "derpp", "er_ace", "rrr"),
+    presets=_PRESETS,
+)
 def tarc(
     base: Method,
     alpha: Weight = 1.0,

@@ -1,10 +1,7 @@
 """TARC+, cljax's own composition: TARC's rotation stage, with two averages at test time."""
 
-from typing import Annotated, Literal
-from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, DOMAIN_IL, MNIST, NARROW, PHOTOS, RIVAL_RATES
-from cljax.config.declaring import AuxiliaryLoss, BatchSize, BufferSize, BufferUpdate, ContrastiveLoss, Count, Fraction, Positive, Rates, Share, Weight, between, declare
-from cljax.steps.optimizer import Optimizer
+from cljax.config.benchmarks import DOMAIN_IL
+from cljax.config.declaring import AuxiliaryLoss, ContrastiveLoss, Share, Weight, declare
 from cljax.core import Method
 from cljax.errors import UserError
 from cljax.methods.averaging import with_turn_average, with_weight_average
@@ -19,7 +16,12 @@ _PRESETS = {
 }
 
 
-@declare("TARC+", "TARC's second stage, with predictions averaged over turns and over time", bases=("er", "derpp", "er_ace"), presets=_PRESETS, rates={"rot_mnist": 0.4},  # the average of the weights absorbs the noise
+@declare(
+    "TARC+",
+    "TARC's second stage, with predictions averaged over turns and over time",
+    bases=("er", "derpp", "er_ace"),
+    presets=_PRESETS,
+    rates={"rot_mnist": 0.4},  # the average of the weights absorbs the noise
 )
 def tarc_plus(
     base: Method,

@@ -1,15 +1,13 @@
 """The layers of the built-in networks."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cljax.backends.keys import hashed_bits
 from cljax.backends.convolution import convolve
+from cljax.backends.keys import hashed_bits
 from cljax.backends.pooling import positive_max
 
 # PyTorch's default for weights, with which both papers trained.
@@ -52,5 +50,3 @@ def relu_pool(
         return positive_max(windows, values, 1.0)
     values = dropout(values, dropout_rate, key)
     return positive_max(windows, values, 1 / (1 - dropout_rate))
-
-

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from cljax.models.taps import LayerPath, PerLayer
 
 
-def watched(watcher: Callable[[nn.Module, dict[str, Any], Any], Any], apply: Callable[[], Any]) -> Any:
+def watched(
+    watcher: Callable[[nn.Module, dict[str, Any], Any], Any], apply: Callable[[], Any]
+) -> Any:
     """Calls `apply`. Each module's output becomes `watcher(module, its options, output)`."""
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

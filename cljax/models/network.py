@@ -7,7 +7,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from cljax.backends.keys import fast_key, standard_key
@@ -162,7 +161,8 @@ def train_forward(
 ) -> tuple[Outputs, PyTree]:
     """Applies the network in training mode. Returns its outputs and the new batch statistics."""
     params = jax.tree.map_with_path(
-        lambda path, x: jax.lax.stop_gradient(x) if network.is_frozen(path_name(path)) else x, params
+        lambda path, x: jax.lax.stop_gradient(x) if network.is_frozen(path_name(path)) else x,
+        params,
     )
     # Flax takes the key of any other stream from "params".
     rngs = dict.fromkeys(("dropout", "params"), _key_for(network, key))

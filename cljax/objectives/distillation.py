@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from cljax.objectives.classification import restrict, masked_mean
+from cljax.objectives.classification import masked_mean, restrict
 from cljax.objectives.contrastive import unit_rows
 
 

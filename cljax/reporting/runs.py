@@ -11,6 +11,7 @@ from etils import epath
 
 from cljax.config import resolve
 from cljax.errors import UserError, first_line
+from cljax.experiment.metrics import with_pooled
 from cljax.io.storage import is_remote, read_json
 from cljax.reporting.settings import Settings, settings_of
 
@@ -75,13 +76,15 @@ def make_run(name: str, path: epath.Path, results: dict[str, Any]) -> Run:
     missing = sorted((_SECTIONS - config.keys()) | ({"data", "seconds"} - results.keys()))
     if missing or matrix.ndim != 2 or not np.isfinite(float(results["final_accuracy"])):
         raise ValueError(f"it lacks {missing[0] if missing else 'the accuracies'}")
-    return Run(name, path, int(config["seed"]), settings_of(_completed(config)), results)
+    return Run(
+        name, path, int(config["seed"]), settings_of(_completed(config)), with_pooled(results)
+    )
 
 
 def _completed(config: Mapping[str, Any]) -> Any:
     """Fields newer than the run get their defaults, so that it joins later seeds of itself."""
     try:
-        return resolve(config)
+        return resolve(config, imports=False)
     except UserError:
         return config
 

@@ -9,8 +9,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cljax.config import load_config, make_config, resolve
-from cljax.config.catalog import METHODS, is_users_own, method_fields
-from cljax.config.loading import with_overrides
+from cljax.config.catalog import METHODS, is_users_own, method_fields, used_fields
+from cljax.config.checks import without_later_defaults
 from cljax.config.schema import flatten
 from cljax.errors import UserError
 
@@ -18,22 +18,6 @@ Settings = dict[str, Any]
 
 # These fields name a row of a table, so they are not repeated among its changes.
 ROW_FIELDS = ("benchmark", "method.name", "method.base", "method.buffer_size")
-
-_PRINTED = {
-    "agem": "A-GEM",
-    "analytic": "Analytic",
-    "co2l": "Co2L",
-    "derpp": "DER++",
-    "er_ace": "ER-ACE",
-    "fetril": "FeTrIL",
-    "icarl": "iCaRL",
-    "joint": "Joint",
-    "lwf": "LwF",
-    "oewc": "oEWC",
-    "s2c2il": "S²C²IL",
-    "simclr": "SimCLR",
-    "tarc_plus": "TARC+",
-}
 
 
 def settings_of(config: ConfigDict | Mapping[str, Any]) -> Settings:
@@ -52,8 +36,7 @@ def idle_fields(flat: Mapping[str, Any]) -> set[str]:
     name, base = flat["method.name"], flat.get("method.base")
     if name not in METHODS or base not in METHODS:
         return set()
-    own = {f"method.{key}" for key in METHODS[name].fields}
-    return method_fields(name).keys() - own - method_fields(base).keys()
+    return method_fields(name).keys() - used_fields(name, base).keys()
 
 
 def key_of(value: Any) -> str:
@@ -61,15 +44,18 @@ def key_of(value: Any) -> str:
 
 
 def digest(settings: Settings) -> str:
-    return hashlib.sha256(key_of(settings).encode()).hexdigest()[:8]
+    return hashlib.sha256(key_of(without_later_defaults(settings)).encode()).hexdigest()[:8]
 
 
 def preset(fields: Mapping[str, Any]) -> Settings:
     """Returns the settings of the preset that `fields` name, with `fields` laid over it."""
     name, benchmark = fields["method.name"], fields["benchmark"]
-    if is_users_own(name):
-        return settings_of(resolve(with_overrides(make_config(name, benchmark), fields)))
-    return settings_of(resolve(load_config(f"{name}:{benchmark}", fields)))
+    names = name, fields.get("method.base", "")
+    if not any(map(is_users_own, names)):
+        return settings_of(resolve(load_config(f"{name}:{benchmark}", fields)))
+    # A report runs no user's code, so a user's method is compared with ER.
+    usual = settings_of(resolve(make_config(name if name in METHODS else "er", benchmark)))
+    return usual | dict(fields)
 
 
 def changes(settings: Settings) -> Settings:
@@ -104,7 +90,7 @@ def method_names(settings: Mapping[str, Any]) -> list[str]:
 
 def method_label(settings: Mapping[str, Any]) -> str:
     return " + ".join(
-        name.rpartition(":")[2] if is_users_own(name) else _PRINTED.get(name, name.upper())
+        METHODS[name].title if name in METHODS else name.rpartition(":")[2]
         for name in method_names(settings)
     )
 

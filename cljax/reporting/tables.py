@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cljax.experiment.run_folder import run_title
+
 _METRICS = {
     "final_accuracy": "Final accuracy",
+    "pooled_accuracy": "Over all test images (pooled)",
     "task_il_accuracy": "With the task given (Task-IL)",
     "average_incremental_accuracy": "Average incremental accuracy",
+    "average_incremental_pooled_accuracy": "The same, pooled",
     "backward_transfer": "Backward transfer",
     "forward_transfer": "Forward transfer",
     "forgetting": "Forgetting",
@@ -32,12 +36,6 @@ def some_of(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + more
 
 
-def run_title(config: Mapping[str, Any]) -> str:
-    method = config["method"]
-    names = [method[key].rpartition(":")[2] for key in ("base", "name") if key in method]
-    return f"{' + '.join(names)} on {config['benchmark']}, seed {config['seed']}"
-
-
 def results_table(results: Mapping[str, Any]) -> str:
     matrix = results["accuracy_matrix"]
     rows = [["Task", "Content", "When learned", "At the end"]]
@@ -46,7 +44,9 @@ def results_table(results: Mapping[str, Any]) -> str:
         learned = matrix[min(index, len(matrix) - 1)][index]
         rows.append([str(index + 1), content, f"{learned:.2f}", f"{matrix[-1][index]:.2f}"])
     metrics = [
-        [name, f"{results[key]:.2f}"] for key, name in _METRICS.items() if results[key] is not None
+        [name, f"{results[key]:.2f}"]
+        for key, name in _METRICS.items()
+        if results.get(key) is not None
     ]
     title = f"{run_title(results['config'])}: {results['data']['scored_on']} accuracy in percent"
     return "\n\n".join([title, table(rows, text_columns=2), table(metrics)])

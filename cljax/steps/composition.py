@@ -87,9 +87,7 @@ def _rule_of(part: Any) -> Rule:
     return part.rule
 
 
-def with_steps(
-    method: Method, wrap: Callable[[Step], Step]
-) -> Callable[[int], Sequence[Stage]]:
+def with_steps(method: Method, wrap: Callable[[Step], Step]) -> Callable[[int], Sequence[Stage]]:
     """Returns the method's `stages` with each step wrapped: once, so that it compiles once."""
     wrap = functools.cache(wrap)
     return lambda task: [stage.replace(step=wrap(stage.step)) for stage in method.stages(task)]

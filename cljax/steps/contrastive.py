@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import jax
 
+from cljax.backends.keys import split
 from cljax.core import Batch, Metrics, PyTree, State, Step
 from cljax.data.augment import contrastive_view, to_float
 from cljax.models.heads import ProjectionHead
 from cljax.models.network import train_forward, with_heads
 from cljax.objectives import supcon_loss
-from cljax.backends.keys import split
 from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Rule, with_replay

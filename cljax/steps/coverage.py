@@ -34,7 +34,8 @@ def check_coverage(setup: Setup, trained: PyTree) -> None:
     if names := [layer_name(path) for path in matrices if path[:-1] not in covered]:
         logger.warning(
             "OWM protects only Linen's Dense and plain Conv layers, so %d of the %d weight arrays "
-            "that train may forget: %s.\nFreeze them with model.frozen, or use a method with replay.",
+            "that train may forget: %s.\n"
+            "Freeze them with model.frozen, or use a method with replay.",
             len(names),
             len(matrices),
             ", ".join(names[:4]) + ", …" * (len(names) > 4),

@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-import optax
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.models.network import eval_forward, merged
+from cljax.models.taps import PerLayer, tap_layers, zero_offsets
 from cljax.objectives import quadratic_penalty
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Rule
-from cljax.models.taps import PerLayer, tap_layers, zero_offsets
 
 # How many examples' gradients are held at once, for layers that have no shortcut.
 _GRADIENTS_AT_ONCE = 8

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cljax.backends.convolution import patches
 from cljax.backends.keys import split
 from cljax.core import Replaceable
 from cljax.memory.reservoir import Reservoir
-from cljax.backends.convolution import patches
 from cljax.objectives.contrastive import unit_rows
 
 GRID = 3

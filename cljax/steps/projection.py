@@ -16,9 +16,9 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
+from cljax.backends.convolution import patches
 from cljax.core import PyTree
 from cljax.memory.projector import Projector
-from cljax.backends.convolution import patches
 from cljax.models.taps import LayerPath, PerLayer, tap_layers
 from cljax.objectives import masked_mean
 

@@ -82,7 +82,7 @@ class Setup(Replaceable):
         A pattern names a layer or parameter, such as `backbone` or `backbone.layer1_*`. With a
         leading `!` it thaws one that an earlier pattern froze.
         """
-        names = [".".join(path) for path in flatten_dict(self.parameter_shapes())]
+        names = [".".join(p) for p in flatten_dict(self.parameter_shapes() if patterns else {})]
         for pattern in patterns:
             if not any(map(self.network.clone(frozen=(pattern.lstrip("!"),)).is_frozen, names)):
                 raise unknown("layer", pattern, sorted({n.rpartition(".")[0] for n in names}))

@@ -36,7 +36,9 @@ class Teacher:
     def of(cls, setup: Setup, params: PyTree) -> Self:
         """Returns the network before the first task, which has these parameters."""
         own, batch_stats = init_network(setup.network, jax.random.key(0), setup.image_shape)
-        return cls(part_of(params, setup.trained(own)), batch_stats, setup.empty_state().seen_classes)
+        return cls(
+            part_of(params, setup.trained(own)), batch_stats, setup.empty_state().seen_classes
+        )
 
     @property
     def exists(self) -> jax.Array:

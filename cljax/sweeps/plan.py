@@ -6,20 +6,20 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from cljax.config import load_config, resolve
-from cljax.config.catalog import METHODS, method_fields
-from cljax.config.checks import known_fields, runs_users_code
+from cljax.config.catalog import METHODS, method_fields, used_fields
+from cljax.config.checks import method_and_base
 from cljax.config.schema import flatten, nest
 from cljax.errors import UserError, unknown
 from cljax.experiment.run_folder import RunFolder
 from cljax.io.storage import absolute
 from cljax.reporting.runs import run_folders
-from cljax.reporting.settings import changes, digest, idle_fields, key_of, method_names, settings_of
+from cljax.reporting.settings import changes, digest, key_of, method_names, settings_of
 from cljax.sweeps.definition import Block, Sweep
 
 VALIDATION_FRACTION = 0.1
@@ -53,10 +53,10 @@ def plan(sweep: Sweep, workdir: os.PathLike[str] | str) -> list[Job]:
                 start = {"model.init_from": os.fspath(source.folder.path)} if source else {}
                 config = resolve(nest(flat | start | {"seed": seed}))
                 own.append(jobs.setdefault(_key(config), folders.job(config, source)))
-        _require_taken([*block.fixed, *block.grid], taken)
+        _require_taken([*block.fixed, *block.grid], taken, own)
         taken_anywhere |= taken
         named.setdefault(block.name, []).extend(own)
-    _require_taken([*sweep.fixed, *sweep.grid], taken_anywhere)
+    _require_taken([*sweep.fixed, *sweep.grid], taken_anywhere, jobs.values())
     return list(jobs.values())
 
 
@@ -108,17 +108,16 @@ def _usable(spec: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     flat |= {
         key: fields[key] for key in ("method.name", "method.base") if key in flat.keys() & fields
     }
-    if runs_users_code(flat):
-        has_base = "method.base" in flat
-        return {path: v for path, v in fields.items() if has_base or path != "method.base"}
-    of_any_method = {path for name in METHODS for path in method_fields(name)}
-    unused = of_any_method - (known_fields(flat).keys() - idle_fields(flat))
-    return {path: value for path, value in fields.items() if path not in unused}
+    own = {"method.name", *used_fields(*method_and_base(flat))}
+    return {k: v for k, v in fields.items() if k in own or not k.startswith("method.")}
 
 
-def _require_taken(paths: Sequence[str], taken: set[str]) -> None:
+def _require_taken(paths: Sequence[str], taken: set[str], jobs: Iterable[Job]) -> None:
     for path in paths:
         if path not in taken:
+            if not any(path in method_fields(name) for name in METHODS):
+                known = {key for job in jobs for key in flatten(job.config)}  # type: ignore[arg-type]
+                raise unknown("config field", path, sorted(known))
             raise UserError(f"None of the methods that it is set for has {path}. Drop it.")
 
 
@@ -158,9 +157,11 @@ class _Folders:
 
     def job(self, config: ConfigDict, source: Job | None) -> Job:
         name = folder_name(config)
-        if _key(config) not in self._existing:
+        # A run of a user's method from before format 2 has no digest of its code.
+        keys = _key(config), _key(ConfigDict(config.to_dict() | {"code": ""}))
+        if not (found := [self._existing[key] for key in keys if key in self._existing]):
             return Job(name, config, RunFolder(self._root / name), source)
         # The stored config may differ in idle fields, and its folder accepts no other.
-        folder, stored = self._existing[_key(config)]
+        folder, stored = found[0]
         config = resolve(stored.to_dict() | {"run": config.run.to_dict()})
         return Job(name, config, folder, source)

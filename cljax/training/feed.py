@@ -36,6 +36,7 @@ class Window:
       steps: [K], numbered within the stage.
       epochs: [K].
       progress: [K].
+      length: [2], the stage's in steps and in epochs.
     """
 
     images: jax.Array
@@ -45,6 +46,7 @@ class Window:
     steps: jax.Array
     epochs: jax.Array
     progress: jax.Array
+    length: jax.Array
 
     def batch(self, index: jax.Array) -> Batch:
         rows, labels, ids = shard_rows([self.rows[index], self.labels[index], self.ids[index]])
@@ -54,7 +56,7 @@ class Window:
         else:
             images = self.images.at[rows.clip(0)].get(mode="promise_in_bounds")
         epoch, progress = self.epochs[index], self.progress[index]
-        return Batch(shard_rows(images), labels, rows >= 0, ids, epoch, progress)
+        return Batch(shard_rows(images), labels, rows >= 0, ids, epoch, progress, *self.length)
 
 
 class Feeder:
@@ -96,7 +98,8 @@ class Feeder:
             images = self._resident(examples)
         progress = (steps / schedule.steps).astype(np.float32)
         small = rows, examples.labels[real], examples.ids[real], steps, epochs, progress
-        return Window(images, *to_devices(small, self._mesh))
+        length = np.array([schedule.steps, schedule.steps / schedule.steps_per_epoch], np.float32)
+        return Window(images, *to_devices((*small, length), self._mesh))
 
     def _resident(self, examples: Examples) -> jax.Array:
         if self._pool is None or self._pool[0] is not examples:

@@ -7,13 +7,13 @@ from contextlib import nullcontext
 
 import numpy as np
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
 from cljax.core import State
 from cljax.data.tasks import Task
 from cljax.errors import Diverged
 from cljax.training.devices import largest_over_hosts, to_devices, to_host
 from cljax.training.feed import Feeder, Window
+from cljax.training.options import Options
 from cljax.training.profiling import Profiler
 from cljax.training.programs import Programs
 from cljax.training.schedule import Schedule
@@ -49,20 +49,19 @@ class Chunk:
     closes_window: bool
 
 
-def feeder_for(config: ConfigDict, tasks: Sequence[Task], mesh: Mesh) -> Feeder:
-    run = config.run
-    return Feeder(tasks, mesh, config.train.batch_size, run.log_steps, run.resident_mb)
+def feeder_for(options: Options, tasks: Sequence[Task], mesh: Mesh) -> Feeder:
+    return Feeder(tasks, mesh, options.batch_size, options.log_steps, options.resident_mb)
 
 
 class Loop:
     """Trains on `tasks`, one at a time. `state` always holds the newest state."""
 
     def __init__(
-        self, programs: Programs, config: ConfigDict, tasks: Sequence[Task], state: State
+        self, programs: Programs, options: Options, tasks: Sequence[Task], state: State
     ) -> None:
         self.state = state
-        self._programs, self._config = programs, config
-        self._feeder = feeder_for(config, tasks, programs.mesh)
+        self._programs, self._options = programs, options
+        self._feeder = feeder_for(options, tasks, programs.mesh)
         self._chunk_steps: dict[str, int] = {}
         self.profiler: Profiler | None = None
 
@@ -75,15 +74,17 @@ class Loop:
         return chunk
 
     def schedules(self, task: Task, index: int) -> list[Schedule]:
-        train = self._config.train
+        options = self._options
         return [
-            Schedule(task, index, stage, self._config.seed, train.batch_size, train.max_steps)
+            Schedule(task, index, stage, options.seed, options.batch_size, options.max_steps)
             for stage in self._programs.method.stages(index)
         ]
 
     def learn(self, task: Task, start: Position) -> Generator[Chunk, None, None]:
         """Runs the task's stages from `start`, pausing after each chunk, and then ends the task."""
         self._enter(task, start.task)
+        if start.task and start == Position(start.task):
+            self.state = self._programs.grow(self.state, start.task)
         for index, schedule in enumerate(self.schedules(task, start.task)):
             if index < start.stage:
                 continue

@@ -1,67 +1,86 @@
-"""A method's pure functions, compiled for a mesh. Each is traced once."""
+"""A method's pure functions, compiled for a mesh. Each is traced once for each shape."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from cljax.backends.keys import addressed_key
+from cljax.backends import compiler
+from cljax.backends.keys import addressed_key, fast_key, standard_key
 from cljax.backends.threads import one_blas_thread
-from cljax.core import Hook, Method, Metrics, PyTree, Stage, State
+from cljax.core import Hook, Method, Metrics, PyTree, Stage, State, path_name
 from cljax.data.examples import Examples
+from cljax.steps.setup import starting_with
 from cljax.steps.sharding import shard_rows
 from cljax.training.devices import replicated, to_devices, to_host
 from cljax.training.feed import Window
 from cljax.training.stopwatch import Stopwatch
 
-# XLA would leave half of an AVX-512 register unused. Narrower processors are not affected.
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-
 
 def run_chunk(
-    stage: Stage, state: State, window: Window, seed: jax.Array, start: jax.Array, stop: jax.Array
+    stage: Stage,
+    state: State,
+    window: Window,
+    seed: jax.Array,
+    start: jax.Array,
+    stop: jax.Array | None,
+    frozen: frozenset[str] = frozenset(),
 ) -> tuple[State, Metrics, Metrics]:
-    """Takes the window's steps from `start` to before `stop`.
+    """Takes the window's steps from `start` to before `stop`; without one, a step in no loop.
 
     The bounds are traced, so one program serves chunks of every length.
 
     Returns:
       The state, each metric at every step of the window [K], and the stage's diagnostics.
     """
-    stage_key = addressed_key(seed, state.task, stage.name)
+    stage_key = fast_key(addressed_key(seed, state.task, stage.name))
 
     @jax.jit  # so that asking for the metrics' shapes and the loop share one trace
     def step(state: State, index: jax.Array) -> tuple[State, Metrics]:
-        key = jax.random.fold_in(stage_key, window.steps[index])
-        return stage.step(state, window.batch(index), key)
+        key = standard_key(jax.random.fold_in(stage_key, window.steps[index]))
+        after, metrics = stage.step(state, window.batch(index), key)
+        return _keeping(frozen, state, after), metrics
 
     def body(index: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
         state, metrics = step(carry[0], index)
         return state, {name: carry[1][name].at[index].set(metrics[name]) for name in metrics}
 
     history = {name: jnp.zeros(len(window.steps)) for name in step.eval_shape(state, start)[1]}
-    state, history = jax.lax.fori_loop(start, stop, body, (state, history))
+    if stop is None:
+        state, history = body(start, (state, history))
+    else:
+        state, history = jax.lax.fori_loop(start, stop, body, (state, history))
     return state, history, stage.diagnostics(state) if stage.diagnostics else {}
 
 
-class Pretraining(NamedTuple):
-    """Weights enter `init` as an argument: as constants they would be copied into its program.
+def _keeping(frozen: frozenset[str], before: State, after: State) -> State:
+    """Frozen arrays are saved only once, so no function of a method's may move them."""
+    old = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(before)}
+    return jax.tree.map_with_path(
+        lambda path, leaf: old[path_name(path)] if path_name(path) in frozen else leaf, after
+    )
 
-    Attributes:
-      read: `() -> weights`, called only for a new state.
-      method_from: `weights -> the method that starts from them`.
-    """
 
-    read: Callable[[], PyTree]
-    method_from: Callable[[PyTree], Method]
+def _strongly_typed(state: State) -> State:
+    """A weakly typed leaf would change its type in the first step."""
+    return jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), state)
+
+
+class _SlowLoop(Exception):
+    """The stage runs faster if the host calls each step."""
 
 
 class Programs:
-    """Every call that takes a state and returns one donates it."""
+    """Every call that takes a state and returns one donates it.
+
+    Args:
+      read_weights: `() -> the backbone's starting weights`, called only for a new state. They
+        enter `init` as an argument, because as constants they would be copied into its program.
+    """
 
     def __init__(
         self,
@@ -69,87 +88,138 @@ class Programs:
         mesh: Mesh,
         seed: int,
         stopwatch: Stopwatch | None = None,
-        pretraining: Pretraining | None = None,
+        read_weights: Callable[[], PyTree] | None = None,
     ) -> None:
         self.method, self.mesh = method, mesh
         self.stopwatch = stopwatch or Stopwatch()
         self.compiled: dict[str, jax.stages.Compiled] = {}
-        self._seed, self._pretraining = to_devices(np.uint32(seed), mesh), pretraining
+        self._sources: dict[str, Hashable] = {}  # what each was compiled from
+        self._stepwise: set[str] = set()
+        self._shapes: list[State] = []
+        self._seed, self._read_weights = to_devices(np.uint32(seed), mesh), read_weights
 
     def _init(self, seed: jax.Array, weights: PyTree = None) -> State:
-        method = self.method
-        if self._pretraining and weights is not None:
-            method = self._pretraining.method_from(weights)
-        state = method.init(addressed_key(seed, "init"))
-        # A weakly typed leaf would change its type in the first step.
-        return jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), state)
+        with starting_with(weights):
+            return _strongly_typed(self.method.init(addressed_key(seed, "init")))
 
-    def abstract_state(self) -> State:
-        """The state's shapes, types and shardings, without any memory being taken."""
+    def _grow(self, task: int, state: State, seed: jax.Array) -> State:
+        if self.method.grow is None:
+            return state
+        grown = self.method.grow(state, task, addressed_key(seed, task, "grow"))
+        return _strongly_typed(_keeping(self.frozen, state, grown))
+
+    def abstract_state(self, task: int = 0) -> State:
+        """The state's shapes, types and shardings during a task, without any memory being taken."""
+        task, seed = task if self.method.grow else 0, np.uint32(0)
+        self._shapes = self._shapes or [jax.eval_shape(self._init, seed)]
+        for index in range(len(self._shapes), task + 1):
+            grow = functools.partial(self._grow, index)
+            self._shapes.append(jax.eval_shape(grow, self._shapes[-1], seed))
+        sharding = replicated(self.mesh)
         return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(
-                leaf.shape, leaf.dtype, sharding=replicated(self.mesh)
-            ),
-            self._shapes,
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), self._shapes[task]
         )
 
     @functools.cached_property
-    def _shapes(self) -> State:
-        return jax.eval_shape(self._init, self._seed)
+    def frozen(self) -> frozenset[str]:
+        """The names of the first state's arrays that never change."""
+        if self.method.setup is None or not self.method.setup.network.frozen:
+            return frozenset()
+        paths = jax.tree.leaves_with_path(self.abstract_state().params)
+        names = filter(self.method.setup.network.is_frozen, (path_name(path) for path, _ in paths))
+        return frozenset(f"params.{name}" for name in names)
 
     def check_pretraining(self) -> None:
-        """Raises what `init` would, if the starting weights are missing or do not fit."""
-        if self._pretraining:
-            jax.eval_shape(self._init, self._seed, self._pretraining.read())
+        """Raises what `init` would, as when the starting weights are missing or do not fit."""
+        if self._read_weights:
+            jax.eval_shape(self._init, self._seed, self._read_weights())
+        self.abstract_state()
 
     def init(self) -> State:
-        weights = to_devices(self._pretraining.read(), self.mesh) if self._pretraining else None
-        return self._call("init", self._init, self._seed, weights, donate=False)
+        weights = to_devices(self._read_weights(), self.mesh) if self._read_weights else None
+        return self._call("init", None, self._init, self._seed, weights, donate=False)
+
+    def grow(self, state: State, task: int) -> State:
+        if self.method.grow is None:
+            return state
+        grow = functools.partial(self._grow, task)
+        return self._call("grow", task, grow, state, self._seed, donate=False)
 
     def chunk(
         self, stage: Stage, state: State, window: Window, start: int, stop: int
     ) -> tuple[State, PyTree, PyTree]:
         """Runs `run_chunk`, and fetches the metrics of its steps and the diagnostics."""
-        bounds = to_devices((np.int32(start), np.int32(stop)), self.mesh)
-        program = functools.partial(run_chunk, stage)
+        program = functools.partial(run_chunk, stage, frozen=self.frozen)
+        spans: list[Any] = [(np.int32(start), np.int32(stop))]
+        if stage.name in self._stepwise:
+            spans = [(np.int32(step), None) for step in range(start, stop)]
+        source, histories = (stage.step, stage.diagnostics), []
         with one_blas_thread():
-            state, *reports = self._call(stage.name, program, state, window, self._seed, *bounds)
-            history, diagnostics = to_host(reports)
-        metrics = {name: values[..., start:stop] for name, values in history.items()}
+            for span in spans:
+                inputs = state, window, self._seed, *to_devices(span, self.mesh)
+                try:
+                    state, history, diagnostics = self._call(
+                        stage.name, source, program, *inputs, is_loop=span[1] is not None
+                    )
+                except _SlowLoop:
+                    self._stepwise.add(stage.name)
+                    return self.chunk(stage, state, window, start, stop)
+                histories.append(history)
+            histories, diagnostics = to_host((histories, diagnostics))
+        metrics = jax.tree.map(lambda *parts: np.sum(parts, 0)[..., start:stop], *histories)
         return state, metrics, diagnostics
 
     def hook(self, name: str, hook: Hook, state: State) -> State:
         def apply(state: State, seed: jax.Array) -> State:
-            return hook(state, addressed_key(seed, state.task, name))
+            return _keeping(self.frozen, state, hook(state, addressed_key(seed, state.task, name)))
 
-        return self._call(name, apply, state, self._seed)
+        return self._call(name, hook, apply, state, self._seed)
 
     def end_task(self, state: State) -> State:
-        return self._call("end_task", self.method.end_task, state)
+        def apply(state: State) -> State:
+            return _keeping(self.frozen, state, self.method.end_task(state))
 
-    def logits(self, state: State, examples: Examples, batch_size: int) -> np.ndarray:
+        return self._call("end_task", None, apply, state)
+
+    def logits(
+        self, state: State, examples: Examples, batch_size: int, task: int | None = None
+    ) -> np.ndarray:
         """Returns [N, classes]. The last batch is padded, so any N takes the same program."""
 
-        def predict(state: State, images: jax.Array) -> jax.Array:
-            return self.method.predict(state, shard_rows(images))
+        def predict(state: State, images: jax.Array, task: jax.Array) -> jax.Array:
+            return self.method.logits(state, shard_rows(images), task)
 
+        given = state.task if task is None else to_devices(np.int32(task), self.mesh)
         parts: list[jax.Array] = []
         for start in range(0, len(examples), batch_size):
             rows = np.minimum(np.arange(start, start + batch_size), len(examples) - 1)
-            images = to_devices(examples.read(rows), self.mesh)
+            inputs = state, to_devices(examples.read(rows), self.mesh), given
             jax.block_until_ready(parts[-1:])  # read one batch ahead, and no further
-            parts.append(self._call(f"predict {batch_size}", predict, state, images, donate=False))
+            parts.append(self._call(f"predict {batch_size}", None, predict, *inputs, donate=False))
         return np.concatenate(to_host(parts))[: len(examples)]
 
     def _call(
-        self, name: str, function: Callable[..., Any], *inputs: Any, donate: bool = True
+        self,
+        name: str,
+        source: Hashable,
+        function: Callable[..., Any],
+        *inputs: Any,
+        donate: bool = True,
+        is_loop: bool = False,
     ) -> Any:
+        """Compiles anew if `source`, which `function` is made from, or a shape has changed."""
+        leaves, structure = jax.tree.flatten(inputs)
+        source = source, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         with jax.set_mesh(self.mesh):
-            if name not in self.compiled:
+            if self._sources.get(name) != source:
+                platform = self.mesh.devices.flat[0].platform
                 jitted = jax.jit(
                     function, out_shardings=replicated(self.mesh), donate_argnums=(0,) * donate
                 )
                 with self.stopwatch.timing("compile"):
-                    options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-                    self.compiled[name] = jitted.lower(*inputs).compile(options)
+                    lowered = jitted.lower(*inputs)
+                    if is_loop and compiler.is_slow_in_a_loop(lowered, platform):
+                        raise _SlowLoop
+                    self.compiled[name] = lowered.compile(compiler.OPTIONS.get(platform))
+                self._sources[name] = source
             return self.compiled[name](*inputs)

@@ -22,7 +22,7 @@ import cljax
 from cljax.cli import main
 from cljax.config import resolve
 from cljax.experiment import checkpoints, metrics
-from cljax.experiment.experiment import prepare
+from cljax.experiment.preparing import prepare
 from cljax.io.storage import absolute, exclusive
 from cljax.training import loop
 

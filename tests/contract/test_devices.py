@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from saves import assert_equal_up_to_rounding, comparable_config
 from support import ALL_METHODS, leaves, tiny_config
 
-from cljax.experiment.experiment import prepare
 from benchmarks.collectives import collectives
+from cljax.experiment.preparing import prepare
 from cljax.training.devices import make_mesh, replicated
 from cljax.training.loop import Loop, Position
 
@@ -31,12 +31,12 @@ def train(variant, source, devices):
     if "buffer_size" in tiny_config(method, source).method:
         overrides["method.buffer_size"] = BUFFER_ROWS
     experiment = prepare(comparable_config(method, source, overrides))
-    programs, lessons = experiment.programs, experiment.lessons
+    programs, tasks = experiment.programs, experiment.training_tasks
     assert programs.mesh.size == devices
     assert len(experiment.tasks[0].train) == TASK_ROWS
-    loop, losses, stages = Loop(programs, experiment.config, lessons, programs.init()), [], set()
-    for index, lesson in enumerate(lessons):
-        for chunk in loop.learn(lesson, Position(index)):
+    loop, losses, stages = Loop(programs, experiment.options, tasks, programs.init()), [], set()
+    for index, task in enumerate(tasks):
+        for chunk in loop.learn(task, Position(index)):
             losses.extend(chunk.metrics.get("loss", ()))
             stages.add(chunk.stage_name)
     outcome = leaves(loop.state) | {

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import signal
 
 import chex
@@ -15,7 +16,7 @@ from support import ALL_METHODS, leaves
 import cljax
 from cljax.backends.keys import addressed_key
 from cljax.errors import Interrupted
-from cljax.experiment import experiment, run
+from cljax.experiment import preparing, run
 from cljax.experiment.checkpoints import Checkpoints
 from cljax.experiment.run_folder import RunFolder
 from cljax.training import loop
@@ -27,10 +28,10 @@ class WholeRun:
 
     def __init__(self, config, workdir):
         self.config, self.traces, self.starts = config, collections.Counter(), {}
-        build_method = experiment.build_method
+        build_method = preparing.build_method
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(experiment, "build_method", lambda *a: self._counted(build_method(*a)))
-            self.experiment = experiment.prepare(config)
+            patch.setattr(preparing, "build_method", lambda *a: self._counted(build_method(*a)))
+            self.experiment = preparing.prepare(config)
             self.programs = self.experiment.programs
             patch.setattr(self.programs, "chunk", self._recorded(self.programs.chunk))
             self.results = self.train(workdir)
@@ -45,6 +46,7 @@ class WholeRun:
 
             return stage.replace(step=step)
 
+        counted = functools.cache(counted)
         return method.replace(stages=lambda task: [counted(s) for s in method.stages(task)])
 
     def _recorded(self, chunk):
@@ -90,8 +92,8 @@ def quick_compilation():
 
 def test_each_stage_is_traced_once_although_tasks_differ_in_size(whole):
     assert len({task["train_size"] for task in whole.results["tasks"]}) == 2
-    lessons = range(len(whole.experiment.lessons))
-    names = {stage.name for task in lessons for stage in whole.programs.method.stages(task)}
+    tasks = range(len(whole.experiment.training_tasks))
+    names = {stage.name for task in tasks for stage in whole.programs.method.stages(task)}
     assert whole.traces_of_run == dict.fromkeys(names, 1)
 
 
@@ -127,12 +129,12 @@ def test_masked_rows_change_nothing(whole):
 
 
 def test_a_run_stopped_inside_each_stage_ends_as_the_whole_run(whole, tmp_path, monkeypatch):
-    lessons = range(len(whole.experiment.lessons))
+    tasks = range(len(whole.experiment.training_tasks))
     # Every stage of the last task, and the last one of the first; for stages that only an earlier
     # task has, that task's.
     last_of_name = {
         stage.name: (task, index)
-        for task in lessons
+        for task in tasks
         for index, stage in enumerate(whole.programs.method.stages(task))
     }
     places = {*last_of_name.values(), (0, len(whole.programs.method.stages(0)) - 1)}

@@ -6,7 +6,7 @@ import cljax
 from cljax.config import resolve
 from cljax.data.cache import Decoded
 from cljax.data.dataset import read_class_list
-from cljax.experiment.experiment import prepare
+from cljax.experiment.preparing import prepare
 
 
 def test_a_streamed_run_equals_a_resident_one_and_never_loads_the_data(

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from cljax.steps.fisher import fisher_sum
 from cljax.models.heads import LinearHead
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network
+from cljax.steps.fisher import fisher_sum
 
 
 class TinyConv(nn.Module):

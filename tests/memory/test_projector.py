@@ -5,9 +5,9 @@ import numpy as np
 import optax
 import pytest
 
+from cljax.backends.convolution import patches
 from cljax.data.sources import bundled
 from cljax.memory import Projector, orthogonal_projection, with_mean_inputs
-from cljax.backends.convolution import patches
 
 # The closed form I − Aᵀ(AAᵀ + αI)⁻¹A in float64, for α = 0.1.
 INPUTS = np.array([[0.27, -0.52, 1.91, 0.24], [0.1, 0.25, -0.13, -0.31], [-1.43, 0.5, -0.09, 1.19]])

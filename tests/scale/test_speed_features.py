@@ -12,7 +12,7 @@ from support import tiny_config
 
 import cljax
 from cljax.core import Stage
-from cljax.experiment.experiment import prepare
+from cljax.experiment.preparing import prepare
 from cljax.training.devices import to_devices
 from cljax.training.loop import Loop, Position
 
@@ -37,8 +37,8 @@ def test_a_chunk_donates_its_state_and_moves_nothing_to_or_from_the_host(digits,
         return outcome
 
     programs.chunk = watched
-    loop = Loop(programs, experiment.config, experiment.lessons, programs.init())
-    list(loop.learn(experiment.lessons[0], Position()))
+    loop = Loop(programs, experiment.options, experiment.training_tasks, programs.init())
+    list(loop.learn(experiment.training_tasks[0], Position()))
     assert len(guarded) == 2
 
 
@@ -53,9 +53,9 @@ def test_lapack_has_one_thread_during_a_chunk_and_its_own_again_after(digits):
     experiment = prepare(tiny_config("sgd", digits, {"run.devices": 1}))
     programs, stages = experiment.programs, (Stage("count", 1, step),)
     programs.method = programs.method.replace(stages=lambda task: stages)
-    loop = Loop(programs, experiment.config, experiment.lessons, programs.init())
+    loop = Loop(programs, experiment.options, experiment.training_tasks, programs.init())
     with threadpoolctl.threadpool_limits(2, "blas"):
-        chunk = next(loop.learn(experiment.lessons[0], Position()))
+        chunk = next(loop.learn(experiment.training_tasks[0], Position()))
         assert (chunk.metrics["threads"].tolist(), most_threads()) == ([1], 2)
 
 

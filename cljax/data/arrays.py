@@ -1,0 +1,78 @@
+"""Tasks from arrays in memory."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cljax.data.examples import Examples, ImageShape
+from cljax.data.tasks import Task
+from cljax.errors import UserError
+
+
+def task(train: tuple[Any, Any], test: tuple[Any, Any]) -> Task:
+    """Returns a task for `cljax.fit`, from two pairs of uint8 images [N, H, W, C] and labels [N].
+
+    Labels are any whole numbers. Grey images may lack the last axis.
+    """
+    examples = _examples(train, "train", None)
+    classes = tuple(np.unique(examples.labels).tolist())
+    return Task(examples, _examples(test, "test", examples.image_shape), classes)
+
+
+def as_images(images: Any, name: str, shape: ImageShape | None = None) -> np.ndarray:
+    images = np.asarray(images)
+    if images.dtype != np.uint8:
+        raise UserError(
+            f"{name} are {images.dtype}, and must be uint8 from 0 to 255. For floats from 0 to 1, "
+            "pass (255 * images).round().astype('uint8')."
+        )
+    found = images[..., None] if images.ndim == 3 else images
+    is_channels_first = found.ndim == 4 and found.shape[1] in (1, 3) and found.shape[3] > 4
+    if found.ndim != 4 or (found.shape[1:] != shape if shape else is_channels_first):
+        wanted = ", ".join(map(str, shape or "HWC"))
+        raise UserError(f"{name} have the shape {images.shape}, and must be [N, {wanted}].")
+    return found
+
+
+def _examples(pair: tuple[Any, Any], name: str, shape: ImageShape | None) -> Examples:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise UserError(f"{name} must be a pair (images, labels).")
+    images, labels = as_images(pair[0], f"The {name} images", shape), np.asarray(pair[1])
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels  # as Keras's data sets have them
+    if not len(images):
+        raise UserError(f"A task has no {name} image. Give each at least one.")
+    is_whole = labels.dtype.kind in "iub" and (labels == labels.astype(np.int32)).all()
+    if labels.shape != (len(images),) or not is_whole:
+        raise UserError(
+            f"The {name} labels are {labels.dtype}{list(labels.shape)}, and must be one whole "
+            f"number below 2³¹ for each of the {len(images)} images."
+        )
+    return Examples.from_arrays(images, labels)
+
+
+def numbered(tasks: Sequence[Task]) -> tuple[list[Task], np.ndarray]:
+    """Returns the tasks with labels from 0 to K − 1, and the label [K] that each stands for."""
+    tasks = [] if isinstance(tasks, Task) else list(tasks)
+    if not tasks or not all(isinstance(each, Task) for each in tasks):
+        raise UserError("The tasks must be a list of cljax.task(train=…, test=…).")
+    if len(shapes := {each.train.image_shape for each in tasks}) > 1:
+        raise UserError(f"The tasks' images differ in shape: {sorted(shapes)}. Give all one size.")
+    classes = np.unique(np.concatenate([each.classes for each in tasks]))
+
+    def renumber(examples: Examples) -> Examples:
+        if len(strays := np.setdiff1d(examples.labels, classes)):
+            raise UserError(f"A test image has the label {strays[0]}, which no task trains on.")
+        labels = np.searchsorted(classes, examples.labels).astype(np.int32)
+        return dataclasses.replace(examples, labels=labels)
+
+    return [
+        dataclasses.replace(
+            each,
+            train=renumber(each.train),
+            test=renumber(each.test),
+            classes=tuple(np.searchsorted(classes, each.classes).tolist()),
+        )
+        for each in tasks
+    ], classes

@@ -1,0 +1,54 @@
+"""Digests of what `cljax.fit` is given, by which a folder knows its own run."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from cljax.core import Batch, Method, PyTree
+from cljax.data.tasks import Task
+from cljax.training.programs import Programs
+
+
+def data_digest(tasks: Sequence[Task], classes: np.ndarray) -> str:
+    return _digest(_arrays_of(tasks, classes))
+
+
+def program_digest(
+    method: Method, programs: Programs, tasks: Sequence[Task], weights: PyTree = None
+) -> str:
+    """Tells apart two lambdas, networks or optimisers, by all that the method computes."""
+    return _digest([*_programs_of(method, programs, tasks), *jax.tree.leaves(weights)])
+
+
+def _arrays_of(tasks: Sequence[Task], classes: np.ndarray) -> Iterator[Any]:
+    for part in (part for task in tasks for part in (task.train, task.test)):
+        yield from (str(part.image_shape), classes[part.labels].astype(np.int64))
+        yield from map(part.read, np.array_split(np.arange(len(part)), len(part) // 1024 + 1))
+
+
+def _programs_of(method: Method, programs: Programs, tasks: Sequence[Task]) -> Iterator[str]:
+    key, seen = jax.random.key(0), set()
+    images, rows = np.zeros((2, *tasks[0].train.image_shape), np.uint8), np.zeros(2, np.int32)
+    batch = Batch(images, rows, rows == 0, rows, rows[0], np.float32(0))  # type: ignore[arg-type]
+    for task in range(1 if method.pools_tasks else len(tasks)):
+        state = jax.tree.map(lambda x: x.update(sharding=None), programs.abstract_state(task))
+        calls: list[tuple[Any, ...]] = [(method.init, key), (method.logits, state, images)]
+        calls.append((method.end_task, state))
+        for stage in method.stages(task):
+            yield str((stage.name, stage.epochs, stage.start))
+            calls.append((stage.step, state, batch, key))
+            calls += [(hook, state, key) for hook in (stage.begin, stage.end) if hook]
+        for function, *inputs in calls:
+            if method.grow or function not in seen:
+                seen.add(function)
+                yield jax.jit(function).trace(*inputs).lower(lowering_platforms=("cpu",)).as_text()
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode() if isinstance(part, str) else np.asarray(part).tobytes())
+    return digest.hexdigest()[:16]

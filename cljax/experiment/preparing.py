@@ -1,0 +1,104 @@
+"""Turns a config into values: tasks, method, options and compiled programs."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from cljax.config import resolve
+from cljax.core import PyTree, State
+from cljax.data.dataset import load_dataset
+from cljax.data.images import ImageFormat
+from cljax.data.scenarios import make_tasks
+from cljax.data.tasks import DataSpec, Task, describe
+from cljax.errors import UserError
+from cljax.experiment.checkpoints import Checkpoints
+from cljax.experiment.experiment import Experiment
+from cljax.experiment.methods import build_method
+from cljax.experiment.run_folder import RunFolder
+from cljax.experiment.states import load_state, read_record
+from cljax.models.pretrained import read_card, read_weights
+from cljax.training.devices import make_mesh, to_host
+from cljax.training.options import Options
+from cljax.training.programs import Programs
+from cljax.training.stopwatch import Stopwatch
+
+# Blowing thumbnails up to a backbone's full size costs three times as much and adds no detail.
+_SIDE_FOR_SMALL_IMAGES = 128
+_WEIGHTS = ("params", "batch_stats")
+
+
+def wanted_format(config: ConfigDict) -> ImageFormat:
+    side = config.data.image_size
+    if not config.model.pretrained:
+        return ImageFormat(side, side, config.data.channels)
+    card = read_card(config.model.pretrained)
+    side_for_small = 0 if side else min(_SIDE_FOR_SMALL_IMAGES, card.side)
+    return ImageFormat(side or card.side, side or card.side, 3, card.crop, side_for_small)
+
+
+def make_spec(
+    config: ConfigDict, first: Task, class_names: Sequence[str], image_format: ImageFormat
+) -> DataSpec:
+    """The spec takes in a pretrained model's card, so that a saved model needs no hub."""
+    spec = dataclasses.replace(describe(first, class_names), crop=image_format.crop)
+    if not config.model.pretrained:
+        return spec
+    card = read_card(config.model.pretrained)
+    return dataclasses.replace(
+        spec, mean=card.mean, std=card.std, pretrained_architecture=card.architecture
+    )
+
+
+def options_of(config: ConfigDict) -> Options:
+    fields = {"seed": config.seed} | config.train.to_dict() | config.run.to_dict()
+    return Options(**{field.name: fields[field.name] for field in dataclasses.fields(Options)})
+
+
+def make_programs(
+    config: ConfigDict, spec: DataSpec, stopwatch: Stopwatch | None = None
+) -> Programs:
+    def read_backbone() -> PyTree:
+        if config.model.init_from:
+            state = final_state(RunFolder(config.model.init_from))
+            weights = {part: getattr(state, part).get("backbone") for part in _WEIGHTS}
+            return to_host(weights)
+        weights = read_weights(config.model.pretrained)
+        return {part: weights.get(part) for part in _WEIGHTS}
+
+    return Programs(
+        build_method(config, spec),
+        make_mesh(config.run.devices),
+        config.seed,
+        stopwatch,
+        read_backbone if config.model.pretrained or config.model.init_from else None,
+    )
+
+
+def final_state(folder: RunFolder) -> State:
+    checkpoints = Checkpoints(folder.checkpoints)
+    if not folder.results.exists() or not checkpoints.numbers():
+        raise UserError(
+            f"model.init_from is {folder.path}, which holds no finished run with its checkpoints. "
+            "Train that run first."
+        )
+    spec = DataSpec.from_json(read_record(checkpoints.path(checkpoints.numbers()[-1]))["spec"])
+    programs = make_programs(resolve(folder.stored_config()), spec)
+    return load_state(checkpoints.path(checkpoints.numbers()[-1]), programs.abstract_state)[0]
+
+
+def prepare(config: ConfigDict) -> Experiment:
+    """Reads the data and builds the method. Every mistake in a resolved config shows here."""
+    stopwatch = Stopwatch()
+    with stopwatch.timing("data"):
+        data = load_dataset(config.data, wanted_format(config), config.run.resident_mb)
+        tasks, class_names = make_tasks(
+            config.scenario, data.train, data.test, data.class_names, config.seed
+        )
+        spec = make_spec(config, tasks[0], class_names, data.image_format)
+        programs = make_programs(config, spec, stopwatch)
+        # Test images are read after every task, so transform them only once where they fit.
+        if sum(task.test.nbytes for task in tasks) <= config.run.resident_mb * 2**20:
+            tasks = [dataclasses.replace(task, test=task.test.in_memory()) for task in tasks]
+    is_split = config.scenario.kind == "split"
+    return Experiment(config, tasks, spec, data.record, programs, options_of(config), is_split)

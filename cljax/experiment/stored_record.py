@@ -1,0 +1,91 @@
+"""What one run keeps in its folder as it goes: log, checkpoints and results."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from cljax.core import State
+from cljax.errors import UserError
+from cljax.experiment.checkpoints import Checkpoints
+from cljax.experiment.experiment import Experiment
+from cljax.experiment.logs import MetricsLog
+from cljax.experiment.plots import heatmap_png
+from cljax.experiment.record import History, Record
+from cljax.experiment.run_folder import RunFolder, run_title
+from cljax.io.storage import write_bytes, write_json
+from cljax.training.devices import largest_over_hosts, on_every_host
+from cljax.training.loop import Position
+
+logger = logging.getLogger(__name__)
+
+
+class StoredRecord(Record):
+    """Call `close` before the folder's lock is given up."""
+
+    def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
+        super().__init__(experiment)
+        self.folder, self._writes = folder, jax.process_index() == 0
+        self._checkpoints = Checkpoints(folder.checkpoints, experiment.programs.frozen)
+
+    def open(self) -> State:
+        """Returns the newest sound checkpoint's state, or a new one."""
+        state = self._resume() or super().open()
+        folder = self.folder if self._writes else None
+        self._log = MetricsLog(folder, self.history.steps, len(self.history.matrix))
+        return state
+
+    def _resume(self) -> State | None:
+        experiment, restored = self.experiment, None
+        if largest_over_hosts([bool(self._checkpoints.numbers())])[0]:
+            restored = self._checkpoints.restore(experiment.programs.abstract_state)
+        if restored is None:
+            return None
+        state, record = restored
+        if record["data"]["fingerprint"] != experiment.data_record["fingerprint"]:
+            raise UserError(
+                f"The images in {experiment.config.data.source} have changed since the run in "
+                f"{self.folder.path} began. Put them back, or use another --workdir."
+            )
+        position = Position(**record["history"].pop("position"))
+        self.history = History(position, **record["history"])
+        self._stopwatch.add(record["seconds"])
+        logger.info(
+            "Resuming after step %d, with %d tasks done.", self.history.steps, position.task
+        )
+        return state
+
+    def end_task(self, index: int, state: State) -> None:
+        super().end_task(index, state)
+        if self.experiment.options.keep_tasks:
+            with self._stopwatch.timing("checkpoints"):
+                self._checkpoints.save_at(self.folder.task_states / str(index + 1), state)
+
+    def _store(self, state: State) -> None:
+        record = {
+            "history": dataclasses.asdict(self.history),
+            "spec": dataclasses.asdict(self.experiment.spec),
+            "data": self.experiment.data_record,
+            "seconds": self._stopwatch.seconds(),
+        }
+        on_every_host(self._log.flush)
+        self._checkpoints.save(state, record)
+
+    def close(self) -> None:
+        with contextlib.closing(self._log), self._stopwatch.timing("checkpoints"):
+            self._checkpoints.wait()
+
+    def publish(self) -> dict[str, Any]:
+        results = super().publish()
+
+        def write() -> None:
+            title, matrix = run_title(results["config"]), np.array(self.history.matrix)
+            picture = heatmap_png(matrix, title, "After task", "Accuracy on task")
+            write_bytes(self.folder.matrix_picture, picture)
+            write_json(self.folder.results, results)  # last, because it marks the run finished
+
+        on_every_host(write if self._writes else lambda: None)
+        return results

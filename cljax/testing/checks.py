@@ -1,0 +1,122 @@
+"""What every method promises the loop."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cljax.core import Method, Stage, State
+from cljax.data.tasks import Task
+from cljax.experiment.experiment import Experiment
+from cljax.experiment.fingerprint import program_digest
+from cljax.experiment.fitting import Run, fit
+from cljax.experiment.methods import method_from
+from cljax.experiment.states import finite_copy, load_state, save_state
+from cljax.io.paths import absolute
+from cljax.methods import sgd
+from cljax.steps.setup import Setup
+from cljax.testing.problems import SmallConvNet, digit_tasks
+from cljax.training.devices import to_devices, to_host
+from cljax.training.feed import Window
+from cljax.training.loop import Loop, Position, feeder_for
+
+_MARGIN = 5  # points of accuracy
+_REAL_ROWS = 3
+
+
+def check_method(
+    method: Callable[[Setup], Method],
+    tasks: Sequence[Task] | None = None,
+    *,
+    beats_sgd: bool = True,
+    **options: Any,
+) -> Run:
+    """Trains a method on a small problem, and raises `AssertionError` if it breaks a promise.
+
+    It must learn, end above plain SGD, ignore masked rows, and be able to resume.
+
+    Args:
+      method: as for `cljax.fit`.
+      tasks: by default `digit_tasks("classes")`. Regularisation alone fails at Class-IL, so give
+        such a method `digit_tasks("domains")`.
+      beats_sgd: whether to ask for 5 points more than SGD gets with the same options.
+      **options: for `cljax.fit`, such as `network`, `optimizer` and `dtype`.
+    """
+    usual = {"network": SmallConvNet(), "epochs": 6, "batch_size": 16, "learning_rate": 0.05}
+    tasks, options, setups = tasks or digit_tasks(), usual | options, []
+
+    def build(setup: Setup) -> Method:
+        setups.append(setup)
+        return method(setup)
+
+    run = fit(build, tasks, **options)
+    _check_learning(run)
+    if beats_sgd:
+        own, plain = (r.results["final_accuracy"] for r in (run, fit(sgd, tasks, **options)))
+        _require(own >= plain + _MARGIN, f"ends at {own:.1f}%, and plain SGD at {plain:.1f}%")
+    _check_masks(run.experiment)
+    _check_resuming(run, method_from(method, setups[0]))
+    return run
+
+
+def _require(holds: Any, fault: str) -> None:
+    if not holds:
+        raise AssertionError(f"The method {fault}.")
+
+
+def _differing(first: State, second: State) -> list[str]:
+    one, other = finite_copy(first), finite_copy(second)
+    return [name for name in one if not np.array_equal(one[name], other[name])]
+
+
+def _check_learning(run: Run) -> None:
+    """When a task is learned, it must beat always naming its commonest class."""
+    matrix, tasks = run.results["accuracy_matrix"], run.experiment.tasks
+    for index, task in enumerate(tasks):
+        reached = matrix[min(index, len(matrix) - 1)][index]
+        guess = 100 * np.bincount(task.test.labels).max() / len(task.test)
+        fault = f"does not learn task {index + 1}: {reached:.1f}%, and a guess gets {guess:.1f}%"
+        _require(reached >= guess + _MARGIN, fault)
+
+
+def _check_masks(experiment: Experiment) -> None:
+    """In every stage, the content of padding must change nothing."""
+    programs, tasks, options = experiment.programs, experiment.training_tasks, experiment.options
+    brief = dataclasses.replace(options, max_steps=2)
+    loop, feeder = (
+        Loop(programs, brief, tasks, programs.init()),
+        feeder_for(options, tasks, programs.mesh),
+    )
+
+    def after(
+        stage: Stage, state: State, window: Window, classes: Sequence[int], filler: int
+    ) -> State:
+        window = to_host(window)
+        window.rows[:, :_REAL_ROWS] = window.rows[:, :_REAL_ROWS].clip(1)
+        window.rows[:, _REAL_ROWS:] = -1  # padding shows the task's first image
+        window.images[0] = np.random.default_rng(filler).integers(0, 256, window.images.shape[1:])
+        window.labels[:, _REAL_ROWS:], window.ids[:, _REAL_ROWS:] = classes[-filler], filler
+        # Several steps, because a full reservoir may turn all of one batch away.
+        return programs.chunk(stage, *to_devices((to_host(state), window), programs.mesh), 0, 4)[0]
+
+    for index, task in enumerate(tasks[:2]):
+        schedules = loop.schedules(task, index)
+        for chunk in loop.learn(task, Position(index)):
+            if chunk.closes_window:
+                schedule = dataclasses.replace(schedules[chunk.position.stage], max_steps=0)
+                inputs = schedule.stage, chunk.state, next(feeder.windows(schedule, 0))[1]
+                moved = _differing(*(after(*inputs, task.classes, filler) for filler in (0, 1)))
+                _require(not moved, f"lets masked rows change {moved[:3]} in {chunk.stage_name}")
+
+
+def _check_resuming(run: Run, again: Method) -> None:
+    """A resumed run has only the saved state, and builds the method anew."""
+    programs, tasks = run.experiment.programs, run.experiment.tasks
+    with tempfile.TemporaryDirectory() as folder:
+        save_state(absolute(folder) / "state", run.state, {})
+        restored, _ = load_state(absolute(folder) / "state", programs.abstract_state)
+    _require(not _differing(restored, run.state), "has a state that changes when it is saved")
+    digests = {program_digest(each, programs, tasks) for each in (programs.method, again)}
+    _require(len(digests) == 1, "differs each time that it is built. Draw only from `key`")

@@ -1,0 +1,42 @@
+"""Problems and a network that train in a moment."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from cljax.data.arrays import task
+from cljax.data.sources import bundled
+from cljax.data.tasks import Task
+
+
+class SmallConvNet(nn.Module):
+    """Written as a user would, with stock layers, BatchNorm and dropout."""
+
+    @nn.compact
+    def __call__(self, images: jax.Array, train: bool) -> jax.Array:
+        maps = nn.relu(nn.Conv(8, (3, 3), strides=2)(images))
+        features = nn.Dense(32, use_bias=False)(maps.reshape(len(maps), -1))
+        features = nn.relu(nn.BatchNorm(not train, momentum=0.9)(features))
+        return nn.Dropout(0.1, deterministic=not train)(features)
+
+
+def digit_tasks(kind: str = "classes") -> list[Task]:
+    """Returns two tasks of the digits 0 to 3 at 14×14, with 60 training images for each class.
+
+    With `classes`, each task has two of them. With `domains`, both have all four, and the second
+    shows them transposed and in negative.
+    """
+    with np.load(bundled("mnist_sample.npz")) as sample:
+        arrays = dict(sample)
+
+    def part(name: str, digits: range, is_changed: bool) -> tuple[np.ndarray, np.ndarray]:
+        labels = arrays[f"y_{name}"]
+        rows = np.concatenate([np.flatnonzero(labels == digit)[:60] for digit in digits])
+        images = arrays[f"x_{name}"][rows].reshape(-1, 14, 2, 14, 2).mean((2, 4)).astype(np.uint8)
+        return 255 - images.swapaxes(1, 2) if is_changed else images, labels[rows]
+
+    plans = {
+        "classes": [(range(2), False), (range(2, 4), False)],
+        "domains": [(range(4), False), (range(4), True)],
+    }
+    return [task(part("train", *plan), part("test", *plan)) for plan in plans[kind]]

@@ -1,0 +1,18 @@
+"""How the loop runs a method."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each means what the config's field of that name does, under `train` or `run`."""
+
+    seed: int
+    batch_size: int
+    max_steps: int
+    log_steps: int
+    resident_mb: int
+    eval_batch_size: int
+    checkpoint_seconds: float
+    keep_tasks: bool
+    profile: bool
