@@ -1,7 +1,7 @@
 """The entry points for Python programs. JAX is imported only once there is work for it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
@@ -65,6 +65,8 @@ def learn(
     overrides: Mapping[str, Any] | None = None,
     skip_unreadable: bool = False,
     again: bool = False,
+    value_range: Sequence[float] = (),
+    **options: Any,
 ) -> "Model":
     """Creates a model from `data`, or teaches the one in `model_dir` more, and returns it.
 
@@ -79,12 +81,17 @@ def learn(
         may not change the method or the network.
       skip_unreadable: whether to pass over unreadable images with a warning.
       again: whether to learn images that the model has learned before, too.
+      value_range: black and white in images of more than 8 bits. A model keeps its first range,
+        which is measured if none is given.
+      **options: how to read `data` in this call: `classes`, `path_column`, `label_column`,
+        `class_names` and `encoding`, as in `cljax.data.readers.options.ReadOptions`.
     """
     from cljax.learner import learning
     from cljax.learner.model import Model
     from cljax.learner.store import Store
 
     store = Store(absolute(model_dir))
-    return Model(
-        store, *learning.learn(store, data, config, overrides or {}, skip_unreadable, again)
+    learned = learning.learn(
+        store, data, config, overrides or {}, skip_unreadable, again, value_range, **options
     )
+    return Model(store, *learned)

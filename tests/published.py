@@ -42,7 +42,8 @@ def random_data(shape, names):
 def load(source, resident_mb=512, **fields):
     fields = {f"data.{name}": value for name, value in (fields | {"source": str(source)}).items()}
     data = cljax.load_config("er", fields).data
-    wanted = ImageFormat(data.image_size, data.image_size, data.channels)
+    side = data.image_size
+    wanted = ImageFormat(side, side, data.channels, value_range=data.value_range)
     return load_dataset(data, wanted, resident_mb)
 
 

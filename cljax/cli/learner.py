@@ -2,15 +2,26 @@
 
 import argparse
 import io
+import logging
 import sys
 from typing import Any
 
 from cljax.api import learn, load
+from cljax.errors import CljaxError, UserError
 from cljax.io.storage import absolute, write_bytes
 from cljax.reporting.predictions import write_predictions
 from cljax.reporting.tables import some_of, table
 
 _DATA_HELP = "a folder with a folder for each class, a CSV of paths and labels, .npz or Parquet"
+_READ_OPTIONS = {
+    "classes": ("LEVEL", "which folder names the class: top, leaf, or the whole path"),
+    "path_column": ("COLUMN", "a table's column of images, by name or by number from 1"),
+    "label_column": ("COLUMN", "a table's column of labels, by name or by number from 1"),
+    "class_names": ("FILE", "names for labels that are numbers, one a line"),
+    "encoding": ("NAME", "of text files and folder names that are not Unicode, such as mac_roman"),
+}
+
+logger = logging.getLogger(__name__)
 
 
 def add_commands(commands: Any) -> None:
@@ -20,6 +31,16 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "--skip-unreadable", action="store_true", help="name unreadable images and go on"
         )
+        parser.add_argument(
+            "--value-range",
+            nargs=2,
+            type=float,
+            default=(),
+            metavar=("LOW", "HIGH"),
+            help="black and white in images of more than 8 bits (default: the model's)",
+        )
+        for option, (metavar, text) in () if name == "predict" else _READ_OPTIONS.items():
+            parser.add_argument(f"--{option.replace('_', '-')}", metavar=metavar, help=text)
         parser.set_defaults(command=command)
         return parser
 
@@ -47,14 +68,19 @@ def add_commands(commands: Any) -> None:
     )
 
 
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("skip_unreadable", "value_range", *_READ_OPTIONS)
+    return {name: value for name in names if (value := getattr(arguments, name, None))}
+
+
 def _learn(arguments: argparse.Namespace) -> None:
     model = learn(
         arguments.model_dir,
         arguments.data,
         arguments.config,
         overrides=arguments.overrides,
-        skip_unreadable=arguments.skip_unreadable,
         again=arguments.again,
+        **_options(arguments),
     )
     call = model.calls[-1]
     rows = [
@@ -67,7 +93,7 @@ def _learn(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> None:
     predictions = load(arguments.model_dir).predict(
-        arguments.paths, arguments.top_k, skip_unreadable=arguments.skip_unreadable
+        arguments.paths, arguments.top_k, **_options(arguments)
     )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -75,10 +101,11 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
+    from cljax.data.readers import clean_label
     from cljax.reporting.plots import heatmap_png  # Matplotlib is slow to import
 
     model = load(arguments.model_dir)
-    result = model.evaluate(arguments.data, skip_unreadable=arguments.skip_unreadable)
+    result = model.evaluate(arguments.data, **_options(arguments))
 
     def cells(score: Any) -> list[str]:
         return [str(score.images), "-" if score.accuracy is None else f"{score.accuracy:.2f}"]
@@ -88,7 +115,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         [str(number), some_of(call.classes), *cells(score)]
         for number, (call, score) in enumerate(zip(model.calls, result.by_call, strict=True), 1)
     ]
-    print(f"Accuracy: {result.accuracy:.2f}% of {result.images} images\n")
+    print(f"Accuracy: {result.accuracy:.2f}% of {result.images} images")
+    print(table([["Scored:", result.scored]], 2), end="\n\n")
     print(table([["Class", "Images", "Accuracy"], *by_class]), end="\n\n")
     print(table([["Learn call", "Classes", "Images", "Accuracy"], *by_call], 2), end="\n\n")
     if result.unknown_classes:
@@ -96,5 +124,14 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     shares = 100 * result.confusion / result.confusion.sum(axis=1, keepdims=True).clip(1)
     title = f"Accuracy {result.accuracy:.1f}%"
     picture = absolute(arguments.picture or model.store.folder / "confusion.png")
-    write_bytes(picture, heatmap_png(shares, title, "True class", "Predicted", model.class_names))
-    print(f"Confusion picture: {picture}")
+    names = [clean_label(name) for name in model.class_names]
+    try:
+        write_bytes(picture, heatmap_png(shares, title, "True class", "Predicted", names))
+    except CljaxError as error:
+        cause = getattr(error.__cause__, "strerror", None) or "it is not writable"
+        message = f"Cannot write {picture}: {cause}. Choose another place with --picture FILE."
+        if arguments.picture:
+            raise UserError(message) from error
+        logger.warning("%s", message)
+    else:
+        print(f"Confusion picture: {picture}")

@@ -75,6 +75,14 @@ FIELDS: dict[str, Field] = {
     "data.channels": choice(0, 1, 3),
     "data.class_list": text(),
     "data.skip_unreadable": switch(False),
+    "data.classes": choice("auto", "top", "leaf", "path"),
+    "data.path_column": text(),
+    "data.label_column": text(),
+    "data.class_names": text(),
+    "data.encoding": text(),
+    "data.value_range": Field(
+        (), tuple, "two numbers, such as (0,4095)", lambda ends: {*map(type, ends)} <= {int, float}
+    ),
     "scenario.kind": choice("split", "rotated", "permuted", "mnist360"),
     "scenario.num_tasks": whole(5, most=10_000),
     "scenario.classes_per_task": sizes(),

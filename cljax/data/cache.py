@@ -23,8 +23,9 @@ from cljax.data.sources import reading
 from cljax.errors import CljaxError, UserError
 from cljax.io.storage import cache_dir
 
-_DECODER_VERSION = 1  # raise it whenever the same files would give other pixels or labels
+_DECODER_VERSION = 2  # raise it whenever the same files would give other pixels or labels
 _ITEMS_AT_ONCE = 256
+_RANGE_HINT = "Set black and white with --value-range LOW HIGH (data.value_range)."
 SKIP_HINT = "Mend or remove it, or skip such files: --skip-unreadable (data.skip_unreadable)."
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def decoded(
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             with contextlib.suppress(FileNotFoundError, ValueError, EOFError):
-                return _open_entry(folder)
+                return _open_entry(folder, wanted)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
@@ -76,7 +77,7 @@ def decoded(
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-            return _open_entry(folder)
+            return _open_entry(folder, wanted)
     except OSError as error:
         raise CljaxError(
             f"Cannot write decoded images to {folder.parent}: {error.strerror}. "
@@ -85,7 +86,7 @@ def decoded(
 
 
 def _key(split: Split, *options: object) -> str:
-    key = hashlib.sha256(repr((_DECODER_VERSION, split.name, options)).encode())
+    key = hashlib.sha256(repr((_DECODER_VERSION, split.name, split.variant, options)).encode())
     with reading(split.name):
         key.update(repr(split.class_names()).encode())
     for path in split.files:
@@ -96,13 +97,15 @@ def _key(split: Split, *options: object) -> str:
     return key.hexdigest()[:24]
 
 
-def _open_entry(folder: Path) -> Decoded:
+def _open_entry(folder: Path, wanted: ImageFormat) -> Decoded:
     index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
     image_format, pixels = ImageFormat(**index["format"]), folder / "pixels"
     if pixels.stat().st_size != len(index["labels"]) * math.prod(image_format.shape):
         raise ValueError("the cached pixels are truncated")
     for message in index["skipped"]:
         logger.warning("%s Skipped.", message)
+    if (ends := image_format.value_range) != wanted.value_range:
+        logger.info("In deep images, %g is taken as black and %g as white. %s", *ends, _RANGE_HINT)
     digests = np.load(folder / "digests.npy")
     return Decoded(pixels, image_format, index["labels"], index["class_names"], digests)
 
@@ -158,11 +161,11 @@ def decode_all(
 
     def attempt(item: Item) -> np.ndarray | UnreadableImage:
         try:
-            return decode(item, image_format)
+            return decode(item, image_format, lost)
         except UnreadableImage as error:
             return error
 
-    remaining = iter(items)
+    remaining, lost = iter(items), list[str]()
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
         while group := list(itertools.islice(remaining, _ITEMS_AT_ONCE)):
             apply = map if isinstance(group[0].content, np.ndarray) else threads.map
@@ -173,3 +176,6 @@ def decode_all(
                     raise result
                 else:
                     skipped.append(str(result))
+    if lost:
+        message = "The value range leaves %d images nearly blank or mostly cut off, such as %s.\n%s"
+        logger.warning(message, len(lost), min(lost), _RANGE_HINT)

@@ -1,21 +1,32 @@
-"""From `config.data` to training and held-out examples."""
+"""From a source's name to training and held-out examples."""
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from cljax.data.cache import Decoded, decoded
 from cljax.data.examples import Examples, hold_out
 from cljax.data.images import ImageFormat
 from cljax.data.readers import clean_label
-from cljax.data.readers.table import read_text
+from cljax.data.readers.names import warn_of_twins
+from cljax.data.readers.options import ReadOptions, read_text
 from cljax.data.sources import bundled, open_source, reading
 from cljax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class DataRequest(ReadOptions):
+    """Which images to take. The fields mean what those of a config's `data` section do."""
+
+    source: str = ""
+    test_source: str = ""
+    test_fraction: float = 0.2
+    validation_fraction: float = 0.0
+    class_list: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,18 +51,22 @@ def as_examples(split: Decoded, class_names: Sequence[str], resident_mb: int) ->
     return examples.select(np.flatnonzero(labels >= 0))
 
 
-def load_dataset(data: ConfigDict, wanted: ImageFormat, resident_mb: int) -> Dataset:
+def load_dataset(
+    data: DataRequest | Mapping[str, Any], wanted: ImageFormat, resident_mb: int
+) -> Dataset:
+    data = data if isinstance(data, DataRequest) else DataRequest.among(data)
     if not data.source:
         raise UserError("Name your images with --config.data.source=PATH.")
-    listed = read_class_list(data.class_list) if data.class_list else []
-    train_split, test_split = open_source(data.source, listed)
+    listed = read_class_list(data.class_list, data.encoding) if data.class_list else []
+    train_split, test_split = open_source(data.source, listed, data)
     if data.test_source:
-        other = open_source(data.test_source, listed)
+        other = open_source(data.test_source, listed, data)
         test_split = other.test or other.train
     parts = [decoded(train_split, wanted, data.skip_unreadable)]
     class_names = listed or parts[0].class_names
     if absent := sorted(set(class_names) - set(parts[0].class_names)):
         raise UserError(f"{data.source} has no class {absent[0]!r}. Correct data.class_list.")
+    warn_of_twins(class_names)
     train = as_examples(parts[0], class_names, resident_mb)
     if test_split is None:
         if not data.test_fraction:
@@ -79,11 +94,12 @@ def load_dataset(data: ConfigDict, wanted: ImageFormat, resident_mb: int) -> Dat
     return Dataset(train, test, class_names, parts[0].image_format, record)
 
 
-def read_class_list(name: str) -> list[str]:
+def read_class_list(name: str, encoding: str = "") -> list[str]:
     """Reads one class name a line, from a file or from the bundled `imagenet100`."""
     path = bundled("imagenet100.txt") if name == "imagenet100" else Path(name).expanduser()
     with reading(str(path)):
-        names = [clean_label(line) for line in read_text(path).splitlines() if line.strip()]
+        lines = read_text(path, encoding).splitlines()
+    names = [clean_label(line) for line in lines if line.strip()]
     if not names or len(set(names)) < len(names):
         raise UserError(f"{path} must name each class once, one on each line.")
     return names

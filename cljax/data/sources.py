@@ -13,7 +13,9 @@ import platformdirs
 
 from cljax.data.readers import Source
 from cljax.data.readers.folders import read_folders
+from cljax.data.readers.names import read_names, with_names
 from cljax.data.readers.npz import read_npz
+from cljax.data.readers.options import DEFAULTS, ReadOptions
 from cljax.data.readers.parquet import find_parquet, read_parquet, read_parquet_files
 from cljax.data.readers.publishers import LAYOUTS
 from cljax.data.readers.table import read_table
@@ -40,6 +42,9 @@ def reading(name: str) -> Iterator[None]:
         yield
     except UserError:
         raise
+    except (PermissionError, FileNotFoundError) as error:
+        cause = f"{error.strerror}: {error.filename}" if error.filename else first_line(error)
+        raise UserError(f"Cannot read {name}: {cause}. Check the path and its rights.") from error
     except _READ_ERRORS as error:
         raise UserError(
             f"Cannot read {name}: {first_line(error)}.\n"
@@ -47,8 +52,19 @@ def reading(name: str) -> Iterator[None]:
         ) from error
 
 
-def open_source(source: str | Path, classes: Collection[str] = ()) -> Source:
+def open_source(
+    source: str | Path, classes: Collection[str] = (), options: ReadOptions = DEFAULTS
+) -> Source:
     """A `Path` is always a path; text is a name first. `classes` spares reading other folders."""
+    if not options.class_names:
+        return _open(source, classes, options)
+    with reading("the class names"):
+        names = read_names(options)
+    train, test = _open(source, (), options)
+    return Source(with_names(train, names), test and with_names(test, names))
+
+
+def _open(source: str | Path, classes: Collection[str], options: ReadOptions) -> Source:
     with reading(str(source)):
         if isinstance(source, str):
             if source.startswith("tfds:"):
@@ -56,13 +72,13 @@ def open_source(source: str | Path, classes: Collection[str] = ()) -> Source:
             if source == "mnist_sample":
                 return read_npz(bundled("mnist_sample.npz"))
             if source == "imagenet":
-                return _open_imagenet(classes)
+                return _open_imagenet(classes, options)
             if source in LAYOUTS:
-                return _open_named(source)
-        return _open_path(Path(source).expanduser(), classes)
+                return _open_named(source, options)
+        return _open_path(Path(source).expanduser(), classes, options)
 
 
-def _open_named(name: str) -> Source:
+def _open_named(name: str, options: ReadOptions) -> Source:
     layout, folder = LAYOUTS[name], data_dir() / name
     places = [folder, *(folder / sub for sub in layout.subfolders)]
     # torchvision, with the data folder as its root, leaves out the level of the name.
@@ -71,7 +87,7 @@ def _open_named(name: str) -> Source:
     places += [data_dir()] if name == "svhn" else []
     if all(layout.missing(place) for place in places):
         if files := find_parquet(folder):
-            return read_parquet(folder, files)
+            return read_parquet(folder, files, options)
         from cljax.data.download import download  # pooch is slow to import
 
         download(name, folder)
@@ -81,7 +97,7 @@ def _open_named(name: str) -> Source:
     raise UserError(f"{folder} does not hold {name}. Move its files away, and run again.")
 
 
-def _open_imagenet(classes: Collection[str]) -> Source:
+def _open_imagenet(classes: Collection[str], options: ReadOptions) -> Source:
     folder = data_dir() / "imagenet"
     if not folder.is_dir():
         raise UserError(
@@ -89,45 +105,46 @@ def _open_imagenet(classes: Collection[str]) -> Source:
             f"Put its class folders into {folder / 'train'} and {folder / 'val'}, "
             "or set data.source."
         )
-    return _open_path(folder, classes)
+    return _open_path(folder, classes, options)
 
 
-def _open_path(path: Path, classes: Collection[str]) -> Source:
+def _open_path(path: Path, classes: Collection[str], options: ReadOptions) -> Source:
     if not path.exists():
         raise UserError(
             f"There is no file or folder {path}. Give a path, tfds:NAME or one of: "
             f"mnist_sample, {', '.join(LAYOUTS)}."
         )
     if path.is_dir():
-        return _open_folder(path, classes)
+        return _open_folder(path, classes, options)
     match path.suffix.lower():
         case ".npz":
             return read_npz(path)
         case ".parquet":
-            return Source(read_parquet_files([path]))
-        case ".csv" | ".tsv" | ".txt":
-            return read_table(path)
+            return Source(read_parquet_files([path], options))
+        case ".csv" | ".tsv" | ".txt" | ".jsonl":
+            return read_table(path, options)
     raise UserError(
         f"{path} is not a data set. Give a folder with a folder for each class, "
         "or a .csv, .npz or .parquet file."
     )
 
 
-def _open_folder(folder: Path, classes: Collection[str]) -> Source:
+def _open_folder(folder: Path, classes: Collection[str], options: ReadOptions) -> Source:
     incomplete = None
     for layout in LAYOUTS.values():
         for place in (folder, *(folder / sub for sub in layout.subfolders)):
             missing = layout.missing(place)
             if not missing:
                 return layout.read(place)
-            # CIFAR-100's `train` and `test` are files; folders of those names are the user's.
-            if any(not (place / name).is_dir() for name in set(layout.files) - set(missing)):
+            # Folders named as CIFAR-100's files are the user's, and so may STL-10's names be.
+            present = set(layout.files) - {*missing, "class_names.txt"}
+            if any(not (place / name).is_dir() for name in present):
                 incomplete = incomplete or f"{place} lacks {', '.join(missing)}"
     if incomplete:
         raise UserError(f"{incomplete}. Put the data set's missing files there.")
     try:
-        return read_folders(folder, classes)
+        return read_folders(folder, classes, options)
     except UserError:
         if files := find_parquet(folder):
-            return read_parquet(folder, files)
+            return read_parquet(folder, files, options)
         raise

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from cljax.data.examples import Examples, ImageShape, concatenate
+from cljax.data.images import ImageFormat
 
 _PIXELS_FOR_STATISTICS = 2_000_000
+_DECODING = ("crop", "interpolation", "value_range", "legacy_decoding")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,17 @@ class DataSpec:
     has_boundaries: bool = True
     crop: float = 1.0
     pretrained_architecture: str = ""
+    interpolation: str = "bicubic"
+    value_range: tuple[float, ...] = ()
+    legacy_decoding: bool = False
+
+    @property
+    def image_format(self) -> ImageFormat:
+        return ImageFormat(*self.image_shape, **{name: getattr(self, name) for name in _DECODING})
+
+    def decoded_as(self, image_format: ImageFormat) -> "DataSpec":
+        fields = {name: getattr(image_format, name) for name in _DECODING}
+        return dataclasses.replace(self, **fields)
 
     @property
     def num_classes(self) -> int:
@@ -49,7 +62,7 @@ class DataSpec:
     def from_json(cls, stored: Mapping[str, Any]) -> "DataSpec":
         fields: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
-            for name, value in stored.items()
+            for name, value in {"legacy_decoding": True, **stored}.items()
         }
         return cls(**fields)
 

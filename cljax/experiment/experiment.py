@@ -65,19 +65,20 @@ class Experiment:
 
 
 def wanted_format(config: ConfigDict) -> ImageFormat:
-    side = config.data.image_size
+    side, value_range = config.data.image_size, config.data.value_range
     if not config.model.pretrained:
-        return ImageFormat(side, side, config.data.channels)
+        return ImageFormat(side, side, config.data.channels, value_range=value_range)
     card = read_card(config.model.pretrained)
     side_for_small = 0 if side else min(_SIDE_FOR_SMALL_IMAGES, card.side)
-    return ImageFormat(side or card.side, side or card.side, 3, card.crop, side_for_small)
+    side = side or card.side
+    return ImageFormat(side, side, 3, card.crop, side_for_small, card.interpolation, value_range)
 
 
 def make_spec(
     config: ConfigDict, first: Task, class_names: Sequence[str], image_format: ImageFormat
 ) -> DataSpec:
     """The spec takes in a pretrained model's card, so that a saved model needs no hub."""
-    spec = dataclasses.replace(describe(first, class_names), crop=image_format.crop)
+    spec = describe(first, class_names).decoded_as(image_format)
     if not config.model.pretrained:
         return spec
     card = read_card(config.model.pretrained)

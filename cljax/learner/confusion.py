@@ -21,6 +21,7 @@ class Evaluation:
     Attributes:
       by_call: for each learn call, the score on the classes that it brought images of.
       confusion: [K, K] counts, with true classes as rows, in the order of `by_class`.
+      scored: which images were scored: a folder, a file or a part of one.
     """
 
     images: int
@@ -29,6 +30,7 @@ class Evaluation:
     by_call: list[Score]
     confusion: np.ndarray
     unknown_classes: list[str]
+    scored: str = ""
 
 
 def evaluate_predictions(
@@ -37,6 +39,7 @@ def evaluate_predictions(
     class_names: Sequence[str],
     classes_by_call: Sequence[Sequence[str]],
     unknown_classes: Sequence[str] = (),
+    scored: str = "",
 ) -> Evaluation:
     confusion = np.zeros((len(class_names),) * 2, int)
     np.add.at(confusion, (truth, predicted), 1)
@@ -54,4 +57,5 @@ def evaluate_predictions(
         [score(names) for names in classes_by_call],
         confusion,
         list(unknown_classes),
+        scored,
     )

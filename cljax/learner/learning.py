@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ from cljax.core import State
 from cljax.data.cache import Decoded, decoded
 from cljax.data.dataset import as_examples
 from cljax.data.images import ImageFormat
-from cljax.data.readers import Split, check_class_count
+from cljax.data.readers import Split, check_class_count, clean_label
+from cljax.data.readers.names import warn_of_twins
+from cljax.data.readers.options import ReadOptions
 from cljax.data.sources import open_source
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import UserError
@@ -37,8 +39,8 @@ _DEFAULT_METHOD = "analytic"
 logger = logging.getLogger(__name__)
 
 
-def format_of(spec: DataSpec) -> ImageFormat:
-    return ImageFormat(*spec.image_shape, crop=spec.crop)
+def format_of(spec: DataSpec, value_range: Sequence[float] = ()) -> ImageFormat:
+    return dataclasses.replace(spec.image_format, value_range=(*value_range,) or spec.value_range)
 
 
 @contextlib.contextmanager
@@ -62,23 +64,31 @@ def learn(
     overrides: Mapping[str, Any],
     skip_unreadable: bool,
     again: bool,
+    value_range: Sequence[float] = (),
+    **options: Any,
 ) -> tuple[Manifest, Programs, State]:
     """See `cljax.learn`. Nothing in the folder changes until the very end."""
     before = store.read_manifest()
+    if len(value_range):
+        overrides = {**overrides, "data.value_range": tuple(map(float, value_range))}
     settings = _settings(before, config, overrides)
-    split = open_source(as_source(data)).train
-    wanted = format_of(before.spec) if before else wanted_format(settings)
+    options["skip_unreadable"] = skip_unreadable = skip_unreadable or settings.data.skip_unreadable
+    split = open_source(
+        as_source(data), (), _read_options(settings, not before, overrides, options)
+    ).train
+    value_range = settings.data.value_range
+    wanted = format_of(before.spec, value_range) if before else wanted_format(settings)
     with contextlib.ExitStack() as stack:
-        skip_unreadable |= settings.data.skip_unreadable
         images = stack.enter_context(decoded_briefly(split, wanted, skip_unreadable))
         stack.enter_context(exclusive(store.folder))
         if store.read_manifest() != before:
             raise UserError(f"Another learn changed {store.folder} just now. Run this one again.")
         digests = store.read_digests(before)
         known = before.spec.class_names if before else ()
+        images = _spelled_as(known, images)
         names = (*known, *(name for name in images.class_names if name not in known))
         check_class_count(len(names), "With this data the model")
-        _warn_of_near_twins(known, names[len(known) :])
+        warn_of_twins(names[len(known) :], known)
         examples = as_examples(images, names, settings.run.resident_mb)
         if not again:
             examples = examples.select(_unlearned_rows(images, digests, split.name))
@@ -88,7 +98,10 @@ def learn(
             programs = make_programs(settings, spec)
             state, calls = programs.init(), []
         else:
-            spec = dataclasses.replace(before.spec, class_names=names, has_boundaries=True)
+            kept = before.spec.value_range or images.image_format.value_range
+            spec = dataclasses.replace(
+                before.spec, class_names=names, has_boundaries=True, value_range=kept
+            )
             old = store.read_state(
                 before, make_programs(before.config, before.spec).abstract_state()
             )
@@ -139,13 +152,25 @@ def _unlearned_rows(images: Decoded, learned: np.ndarray, source: str) -> np.nda
     return rows
 
 
-def _warn_of_near_twins(known: tuple[str, ...], new: tuple[str, ...]) -> None:
-    by_folded = {name.casefold(): name for name in known}
-    for name in new:
-        if twin := by_folded.get(name.casefold()):
-            logger.warning(
-                "%r becomes a new class beside %r, which differs only in case.", name, twin
-            )
+def _read_options(
+    settings: ConfigDict, is_new: bool, overrides: Mapping[str, Any], given: Mapping[str, Any]
+) -> ReadOptions:
+    """How the first call's data was laid out says nothing about a later call's."""
+    fields = {k: v for k, v in settings.data.items() if is_new or f"data.{k}" in overrides}
+    return dataclasses.replace(ReadOptions.among(fields), **given)
+
+
+def _spelled_as(known: Sequence[str], images: Decoded) -> Decoded:
+    spellings = stored_spellings(known)
+    labels, names = (
+        [spellings.get(n, n) for n in ns] for ns in (images.labels, images.class_names)
+    )
+    return dataclasses.replace(images, labels=labels, class_names=names)
+
+
+def stored_spellings(known: Sequence[str]) -> dict[str, str]:
+    """A model of version 0.1.0 keeps the raw bytes of a folder name that is not Unicode."""
+    return {clean_label(name): name for name in known} | {name: name for name in known}
 
 
 def _grown(state: State, programs: Programs) -> State:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +15,12 @@ from tqdm import tqdm
 from cljax.core import State
 from cljax.data.cache import SKIP_HINT, decode_all
 from cljax.data.examples import Examples
-from cljax.data.images import UnreadableImage, check_header
+from cljax.data.images import ImageFormat, UnreadableImage, check_header
 from cljax.data.readers import Item
 from cljax.data.readers.folders import find_images
-from cljax.data.readers.npz import as_pixels
+from cljax.data.readers.names import warn_of_twins
+from cljax.data.readers.npz import as_pixels, channels_last
+from cljax.data.readers.options import ReadOptions
 from cljax.data.sources import open_source, reading
 from cljax.errors import UserError
 from cljax.experiment.experiment import make_programs
@@ -76,10 +78,12 @@ class Model:
         overrides: Mapping[str, Any] | None = None,
         skip_unreadable: bool = False,
         again: bool = False,
+        value_range: Sequence[float] = (),
+        **options: Any,
     ) -> "Model":
         """Learns `data` as `cljax.learn`. Updates the folder and this object, and returns it."""
         self.manifest, self.programs, self.state = learning.learn(
-            self.store, data, None, overrides or {}, skip_unreadable, again
+            self.store, data, None, overrides or {}, skip_unreadable, again, value_range, **options
         )
         return self
 
@@ -89,6 +93,7 @@ class Model:
         top_k: int = 1,
         *,
         skip_unreadable: bool = False,
+        value_range: Sequence[float] = (),
     ) -> list[Prediction]:
         """Returns the `top_k` classes of each image, best first.
 
@@ -96,42 +101,55 @@ class Model:
           images: files, folders that are searched at any depth, or an array [N, H, W(, C)].
           top_k: how many predictions to give for each image, at most.
           skip_unreadable: whether to pass over an unreadable file with a warning.
+          value_range: black and white in images of more than 8 bits; by default the model's.
         """
         if top_k < 1:
             raise UserError(f"The top k must be at least 1, not {top_k}.")
-        names = self.class_names
+        names, wanted = self.class_names, learning.format_of(self.manifest.spec, value_range)
+        items = _as_items(images, wanted, skip_unreadable)
         return [
             Prediction(item.origin, names[label], float(probabilities[label]))
-            for item, probabilities in self._classify(_as_items(images), skip_unreadable)
+            for item, probabilities in self._classify(items, wanted, skip_unreadable)
             for label in np.argsort(-probabilities, kind="stable")[:top_k]
         ]
 
-    def evaluate(self, data: PathLike, *, skip_unreadable: bool = False) -> Evaluation:
-        """Scores the model on labelled `data`: on its test split, if it has one."""
-        source, names = open_source(learning.as_source(data)), self.class_names
-        split, labels = source.test or source.train, {name: i for i, name in enumerate(names)}
+    def evaluate(
+        self,
+        data: PathLike,
+        *,
+        skip_unreadable: bool = False,
+        value_range: Sequence[float] = (),
+        **options: Any,
+    ) -> Evaluation:
+        """Scores `data`, or its test split if it has one. The options are `cljax.learn`'s."""
+        names, wanted = self.class_names, learning.format_of(self.manifest.spec, value_range)
+        read_options = ReadOptions(skip_unreadable=skip_unreadable, **options)
+        source = open_source(learning.as_source(data), (), read_options)
+        split, index = source.test or source.train, {name: i for i, name in enumerate(names)}
+        labels = {read: index[name] for read, name in learning.stored_spellings(names).items()}
         with reading(split.name):
             items = list(split.items())
         unknown = sorted({item.label for item in items} - labels.keys())
+        warn_of_twins(unknown, names)
         items = [item for item in items if item.label in labels]
         pairs = [
             (labels[item.label], probabilities.argmax())
-            for item, probabilities in self._classify(items, skip_unreadable)
+            for item, probabilities in self._classify(items, wanted, skip_unreadable)
         ]
         if not pairs:
             raise UserError(
-                f"{data} has no image of a class that the model knows, such as {names[0]!r}. "
+                f"{split.name} has no image of a class that the model knows, such as {names[0]!r}. "
                 "Check the class names."
             )
         truth, predicted = np.array(pairs).T
         groups = [call.classes for call in self.calls]
-        return evaluate_predictions(truth, predicted, names, groups, unknown)
+        return evaluate_predictions(truth, predicted, names, groups, unknown, split.name)
 
     def _learned_labels(self) -> np.ndarray:
         return np.flatnonzero(to_host(self.state.seen_classes))
 
     def _classify(
-        self, items: list[Item], skip_unreadable: bool
+        self, items: list[Item], wanted: ImageFormat, skip_unreadable: bool
     ) -> Iterator[tuple[Item, np.ndarray]]:
         """Yields each image's probabilities over `class_names`, holding one batch at a time."""
         skipped: list[str] = []
@@ -142,7 +160,7 @@ class Model:
                 check_header(item)
             remaining = decode_all(
                 tqdm(items, "Predicting", unit=" images", leave=False, disable=None),
-                learning.format_of(self.manifest.spec),
+                wanted,
                 skipped if skip_unreadable else None,
             )
             while batch := list(itertools.islice(remaining, batch_size)):
@@ -158,17 +176,20 @@ class Model:
             logger.warning("%s Skipped.", message)
 
 
-def _as_items(images: PathLike | Iterable[PathLike] | np.ndarray) -> list[Item]:
+def _as_items(
+    images: PathLike | Iterable[PathLike] | np.ndarray, wanted: ImageFormat, skip_unreadable: bool
+) -> list[Item]:
     if isinstance(images, np.ndarray):
         if images.ndim == 3 and images.shape[-1] <= 4:  # one image with its channels
             images = images[None]
         with reading("the array"):
-            return [Item(str(row), image, "") for row, image in enumerate(as_pixels(images))]
+            images = channels_last(images) if wanted.value_range else as_pixels(images)
+        return [Item(str(row), image, "") for row, image in enumerate(images)]
     items = []
     for path in map(Path, [images] if isinstance(images, str | os.PathLike) else images):
         if not path.exists():
             raise UserError(f"There is no file or folder {path}. Check the path.")
-        files = find_images(path) if path.is_dir() else [path]
+        files = find_images(path, skip_unreadable) if path.is_dir() else [path]
         if not files:
             raise UserError(f"There is no image in {path}. Check the path.")
         items += [Item(str(file), file, "") for file in files]

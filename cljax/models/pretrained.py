@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import unflatten_dict
+from PIL.Image import Resampling
 
 from cljax.core import PyTree
 from cljax.errors import UserError, first_line
@@ -36,6 +37,7 @@ class Card:
     crop: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    interpolation: str = "bicubic"
 
 
 def pretrained_backbone(architecture: str) -> ResNet:
@@ -69,8 +71,10 @@ def read_card(name: str) -> Card:
         side = inputs["input_size"][-1]
         # timm scales the short side to ⌊side / crop_pct⌋ and then crops.
         crop = side / math.floor(side / inputs["crop_pct"])
-        card = Card(config["architecture"], side, crop, tuple(inputs["mean"]), tuple(inputs["std"]))
-    except (ValueError, KeyError, TypeError) as error:
+        mean, std = tuple(inputs["mean"]), tuple(inputs["std"])
+        interpolation = Resampling[inputs.get("interpolation", "bicubic").upper()].name.lower()
+        card = Card(config["architecture"], side, crop, mean, std, interpolation)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not the config of a timm model. Use one of timm's.") from error
     if card.architecture not in ARCHITECTURES:
         raise UserError(

@@ -152,7 +152,7 @@ def test_tables_give_the_same_as_the_folder(folder, head, row, encoding):
 @pytest.mark.parametrize(
     "text, cause",
     [
-        ("NA/trip/a.png,NA\n", "no header"),
+        ("NA,NA\n", "no header"),
         ("path,label\nNA/trip/a.png,\n", "line 2 needs one path and one label"),
         ("path,label\nNA/trip/a.png,red, fox\n", "line 2 has more cells"),
         ("path,label\nNA/trip/a.png,a\nNA/trip/a.png,b\n", "line 3 labels"),
@@ -186,7 +186,6 @@ def test_archives_in_any_common_layout(images, labels, tmp_path):
     [
         ({"a": GREY}, "Name them images and labels"),
         ({"x": [GREY], "y": [1, 2]}, "1 images but 2 labels"),
-        ({"x": [GREY - 99.0], "y": [1]}, "neither in"),
         ({"x": [GREY], "y": [[0, 1]]}, "not one per image"),
         ({"x": [GREY], "y": np.array([{}], object)}, "Object arrays"),
     ],

@@ -67,6 +67,19 @@ def test_one_file_with_text_labels_is_split(tmp_path):
         assert [data.class_names[label] for label in part.labels] == [labels[i] for i in part.ids]
 
 
+@pytest.mark.parametrize("other", ["rotated/train-0.parquet", "plain_text/rotated-train.parquet"])
+def test_several_configurations_are_not_merged(other, clone):
+    write(clone.parent / other, DATA.train, TRAIN_LABELS)
+    with pytest.raises(UserError, match=r"several configurations.*plain_text, .*rotated"):
+        load(clone.parent)
+
+
+def test_columns_and_splits_under_other_names(tmp_path):
+    for part, images, labels in DATA.parts(test="eval"):
+        write(tmp_path / "[a]" / f"{part}.parquet", images, labels, columns=("photo", "kind"))
+    DATA.check(load(tmp_path / "[a]", path_column="photo", label_column="kind"))
+
+
 @pytest.mark.parametrize("shard", ["train-00000", "train-00001", "test-00000"])
 def test_a_truncated_shard_is_named(shard, clone):
     path = next(clone.glob(f"{shard}*"))

@@ -1,8 +1,10 @@
 import importlib.util
 import io
 import shutil
+from types import SimpleNamespace
 
 import pytest
+from etils import epath
 from PIL import Image
 from published import load, random_data
 
@@ -74,6 +76,37 @@ def test_a_damaged_record_file_is_named(fault, folder):
     with pytest.raises(UserError, match="Cannot read tfds:tiny_shapes") as caught:
         load("tfds:tiny_shapes")
     assert len(str(caught.value).splitlines()) <= 3
+
+
+def test_a_bucket_stays_a_bucket_and_a_change_in_it_is_noticed(folder, monkeypatch):
+    """The bucket is a mock, and its records come from the local copy."""
+    import tensorflow_datasets as tfds
+
+    local, reads = tfds.builder("tiny_shapes", data_dir=folder), []
+    status = SimpleNamespace(length=1, mtime=1)
+    remote = SimpleNamespace(
+        data_dir="gs://bucket/tiny_shapes",
+        info=local.info,
+        is_prepared=lambda: True,
+        as_data_source=lambda split: reads.append(split) or sources[split],
+    )
+    sources = local.as_data_source()
+    monkeypatch.setattr(
+        tfds, "builder", lambda name, data_dir, **_: {"gs://bucket": remote}[data_dir]
+    )
+    monkeypatch.setenv("TFDS_DATA_DIR", "gs://bucket")
+    listdir = {remote.data_dir: ["records"]}.get
+    with epath.testing.mock_epath(listdir=lambda _, path: listdir(path), stat=lambda *_: status):
+        for mtime, is_decoded in (1, True), (1, False), (2, True):
+            status.mtime, reads[:] = mtime, []
+            assert len(load("tfds:tiny_shapes").train) == 10
+            assert ("train" in reads) == is_decoded
+
+
+def test_brackets_which_tfds_takes_for_a_pattern_are_named(folder, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(folder.rename(folder.with_name("tfds [1]"))))
+    with pytest.raises(UserError, match="brackets"):
+        load("tfds:tiny_shapes")
 
 
 def test_an_unknown_name_gets_a_short_message():

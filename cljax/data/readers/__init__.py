@@ -1,5 +1,6 @@
 """One reader per file format. A reader lists labelled images; `cljax.data.cache` decodes them."""
 
+import collections
 import dataclasses
 import re
 import unicodedata
@@ -12,14 +13,23 @@ import numpy as np
 from cljax.errors import UserError
 
 MAX_CLASSES = 5000
+NOT_UNICODE = re.compile("[\udc80-\udcff]")  # how Python keeps such bytes of a file name
+_IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".avif", ".heic", ".heif", ".hif"),
+)
 
 
 class Item(NamedTuple):
-    """One image: where it is from, for messages; a file, its bytes or its pixels; its class."""
+    """One image: where it is from, for messages; a file, its bytes or its pixels; its class.
+
+    `white` is the value of white that the whole array suggests, for pixels that are not uint8.
+    """
 
     origin: str
     content: Path | bytes | np.ndarray
     label: str
+    white: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +41,14 @@ class Split:
       files: the files that it is read from. A change to one of them outdates the cache.
       items: lists the images, and may be called more than once.
       class_names: gives the classes in the source's own order, where it has one.
+      variant: whatever else decides the items, for the cache to notice.
     """
 
     name: str
     files: Sequence[Path]
     items: Callable[[], Iterable[Item]]
     class_names: Callable[[], Sequence[str]] = tuple
+    variant: object = None
 
 
 class Source(NamedTuple):
@@ -44,11 +56,17 @@ class Source(NamedTuple):
     test: Split | None = None
 
 
-def clean_label(label: object) -> str:
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def clean_label(label: object, encoding: str = "") -> str:
     """Gives a class name one spelling: macOS decomposes accents, and tables turn 3 into 3.0."""
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     text = label.decode() if isinstance(label, bytes) else str(label)
+    if NOT_UNICODE.search(text):
+        text = text.encode(errors="surrogateescape").decode(encoding or "cp1252", "replace")
     return unicodedata.normalize("NFC", text).strip()
 
 
@@ -71,13 +89,13 @@ def check_class_count(count: int, source: str) -> None:
 
 
 def array_items(
-    origin: str, images: np.ndarray, labels: np.ndarray, names: Sequence[str] = ()
+    origin: str, images: np.ndarray, labels: np.ndarray, names: Sequence[str] = (), white: int = 0
 ) -> Iterator[Item]:
-    """Lists uint8 `images`. With `names`, the labels are indices into it."""
+    """Lists `images`. With `names`, the labels are indices into it."""
     if len(images) != len(labels):
         raise ValueError(f"it has {len(images)} images but {len(labels)} labels")
     for row, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
-        yield Item(f"{origin}, image {row + 1}", image, label_name(label, names))
+        yield Item(f"{origin}, image {row + 1}", image, label_name(label, names), white)
 
 
 def label_name(label: object, names: Sequence[str]) -> str:
@@ -94,14 +112,13 @@ def distinct(names: Iterable[object]) -> list[str]:
     """Cleans declared class names, and tells twins apart: ImageNet has two called `crane`."""
     cleaned = [clean_label(name) for name in names]
     check_class_count(len(cleaned), "The data set")
-    return [
-        f"{name} ({index})" if cleaned.count(name) > 1 else name
-        for index, name in enumerate(cleaned)
-    ]
+    counts = collections.Counter(cleaned)
+    return [f"{name} ({index})" if counts[name] > 1 else name for index, name in enumerate(cleaned)]
 
 
 def files_split(name: str, labelled: Sequence[tuple[Path, str]], *tables: Path) -> Split:
     """Returns the split of image files with their labels, which `tables` may have listed."""
     items = [Item(str(path), path, label) for path, label in labelled]
     check_class_count(len({item.label for item in items}), name)
-    return Split(name, [*tables, *(path for path, _ in labelled)], lambda: items)
+    files = [*tables, *(path for path, _ in labelled)]
+    return Split(name, files, lambda: items, variant=[item.label for item in items])

@@ -1,20 +1,26 @@
-"""A folder for each class."""
+"""A folder for each class, or a folder with a table of labels; either may be cut into splits."""
 
 import logging
 import os
 from collections.abc import Collection
 from pathlib import Path
 
-from cljax.data.readers import Source, Split, check_class_count, clean_label, files_split
+from cljax.data.readers import (
+    NOT_UNICODE,
+    Source,
+    Split,
+    check_class_count,
+    clean_label,
+    files_split,
+    is_image,
+    splits,
+)
+from cljax.data.readers.options import DEFAULTS, ReadOptions, flag, note_assumed_encoding
+from cljax.data.readers.table import MissingColumn, read_table
 from cljax.errors import UserError
 
-# HEIC is listed although Pillow cannot read it, so that such photos are named, not passed over.
-_IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".avif", ".heic", ".heif"),
-}
-_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
-_HELD_OUT_FOLDERS = ("test", "val", "valid", "validation")
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_TABLES = ("_classes.csv", "metadata.csv", "metadata.jsonl")  # Roboflow's, and the hub's
 
 logger = logging.getLogger(__name__)
 
@@ -24,17 +30,26 @@ def _is_visible(name: str) -> bool:
 
 
 def _is_image(name: str) -> bool:
-    return _is_visible(name) and Path(name).suffix.lower() in _IMAGE_SUFFIXES
+    return _is_visible(name) and is_image(name)
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _is_visible(path.name) and path.is_dir())
+    """A link that leads nowhere counts, so that a class on an absent drive is missed aloud."""
+    paths = (path for path in folder.iterdir() if _is_visible(path.name))
+    return sorted(path for path in paths if path.is_dir() or not (path.suffix or path.exists()))
 
 
-def find_images(folder: Path) -> list[Path]:
+def find_images(folder: Path, skip_unreadable: bool = False) -> list[Path]:
     """Returns the image files at any depth, in order, without hidden and stray files."""
+
+    def unlistable(error: OSError) -> None:
+        message = f"Cannot list the folder {error.filename}: {error.strerror}."
+        if not skip_unreadable:
+            raise UserError(f"{message}\nMend it, or skip it: {flag('skip_unreadable')}.")
+        logger.warning("%s Skipped.", message)
+
     images, visited = [], set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=unlistable, followlinks=True):
         real = os.path.realpath(parent)
         folders[:] = [] if real in visited else sorted(filter(_is_visible, folders))
         if real not in visited:  # links may form a loop
@@ -43,43 +58,122 @@ def find_images(folder: Path) -> list[Path]:
     return images
 
 
-def read_folders(root: Path, classes: Collection[str] = ()) -> Source:
-    """Reads `root/CLASS/...`, or `root/train/CLASS/...` beside `root/test` or `root/val`.
+def read_folders(
+    root: Path, classes: Collection[str] = (), options: ReadOptions = DEFAULTS
+) -> Source:
+    """Reads `root`, or the splits in it. With `classes`, no other class's folder is opened."""
+    if listed := _by_table(root, options):
+        return listed
+    folders = _split_folders(root, options)
+    if not folders:
+        return Source(_by_folders(root, classes, options))
+    parts: dict[str, Split] = {}
+    unused = [folder.name for folder in _subfolders(root)]
+    for folder in folders:
+        role = splits.role(folder.name)
+        if role in parts or (role == "validation" and "test" in parts):
+            continue
+        try:
+            listed = _by_table(folder, options)
+        except MissingColumn:
+            if role == "train":
+                raise
+            continue  # the labels of held-out images may be withheld
+        if listed or _subfolders(folder):
+            parts[role] = listed.train if listed else _by_folders(folder, classes, options)
+            unused.remove(folder.name)
+    if not parts or ("train" not in parts and splits.role(folders[0].name) == "train"):
+        raise UserError(
+            f"{folders[0]} looks like a split, but has no class folders and no table of labels.\n"
+            f"Give the table's path instead; or, if it is a class, set {flag('classes')} to top."
+        )
+    if unused:
+        logger.warning("Left out, as unlabelled or as a further split: %s.", ", ".join(unused[:10]))
+    return splits.source_of(parts)
 
-    With `classes`, no other folder is opened.
-    """
-    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
-    # A class may be called `train` too, but then its folder holds images and no class folders.
-    if "train" not in parts or not _subfolders(parts["train"]):
-        return Source(_split(root, classes))
-    held_out = [parts[name] for name in _HELD_OUT_FOLDERS if name in parts]
-    if not held_out and len(parts) > 1:
-        return Source(_split(root, classes))
-    labelled = [folder for folder in held_out if _subfolders(folder)]
-    return Source(
-        _split(parts["train"], classes), _split(labelled[0], classes) if labelled else None
-    )
+
+def _split_folders(root: Path, options: ReadOptions) -> list[Path]:
+    """Returns the folders that are splits, the training one first. A class may be `train` too."""
+    names = [folder.name for folder in _subfolders(root)]
+    named = splits.by_preference(names)
+    if not named:
+        return []
+    first = root / named[0]
+    # `seg_train` goes with `seg_test`, but a `train station` not with a `test tube`.
+    alike = [name for name in named if splits.rest(name) == splits.rest(first.name)]
+    if not _subfolders(first) and not any((first / table).exists() for table in _TABLES):
+        are_splits = options.classes == "auto" and len(alike) == len(names) > 1
+    elif len(names) == 1:
+        are_splits = not splits.rest(first.name)
+    else:
+        is_pair = splits.role(first.name) == "train" and splits.role(alike[-1]) != "train"
+        are_splits = is_pair or len(named) == len(names)
+    return [root / name for name in named] if are_splits else []
 
 
-def _split(root: Path, classes: Collection[str]) -> Split:
+def _by_table(folder: Path, options: ReadOptions) -> Source | None:
+    """Returns None where the folder has no table, or its class folders serve as well."""
+    table = next((folder / name for name in _TABLES if (folder / name).is_file()), None)
+    if table is None or options.classes != "auto":
+        return None
+    names = {path.name for path in _subfolders(folder)} - {"images", "data"}
+    try:
+        source = read_table(table, options)
+    except MissingColumn as error:
+        if not any(_subfolders(folder / name) if splits.role(name) else name for name in names):
+            raise
+        logger.warning("%s Without it, the folders give the classes.", error)
+        return None
+    if all(Path(item.origin).parent.name == item.label for item in source.train.items()):
+        return None
+    if any(not splits.role(name) for name in names):
+        logger.info("The labels are %s's. For the folders', set %s to top.", table, flag("classes"))
+    return source
+
+
+def _by_folders(root: Path, classes: Collection[str], options: ReadOptions) -> Split:
+    is_top = options.classes in ("auto", "top")
     folders = [
-        path for path in _subfolders(root) if not classes or clean_label(path.name) in classes
+        path
+        for path in _subfolders(root)
+        if not (classes and is_top) or clean_label(path.name, options.encoding) in classes
     ]
     check_class_count(len(folders), str(root))
-    labelled, empty = [], []
-    for folder in folders:
-        images = find_images(folder)
-        labelled += [(path, clean_label(folder.name)) for path in images]
-        empty += [] if images else [folder.name]
-    if not labelled:
+    found = {folder: find_images(folder, options.skip_unreadable) for folder in folders}
+    images = [path for paths in found.values() for path in paths]
+    if not images:
         raise UserError(
             f"{root} has no images in class folders. "
             f"Give each class a folder of its own, such as {root / 'cat' / '1.jpg'}."
         )
-    if empty:
+    if empty := [folder.name for folder in folders if not found[folder]]:
         logger.warning("Folders without images are not classes: %s.", ", ".join(empty[:10]))
     if loose := [path.name for path in root.iterdir() if _is_image(path.name) and path.is_file()]:
         logger.warning(
             "%d images lie in no class folder and are left out: %s", len(loose), loose[0]
         )
-    return files_split(str(root), labelled)
+    labels = _folder_labels(root, sorted({path.parent for path in images}), options)
+    return files_split(str(root), [(path, labels[path.parent]) for path in images])
+
+
+def _folder_labels(root: Path, folders: list[Path], options: ReadOptions) -> dict[Path, str]:
+    """Names the class of each folder that holds images, and says what was assumed."""
+    kept = {"leaf": slice(-1, None), "path": slice(None)}.get(options.classes, slice(1))
+    raw = {folder: "/".join(folder.relative_to(root).parts[kept]) for folder in folders}
+    labels = {folder: clean_label(name, options.encoding) for folder, name in raw.items()}
+    odd = [folder for folder in folders if NOT_UNICODE.search(raw[folder])]
+    if odd and not options.encoding:
+        note_assumed_encoding(odd[0], labels[odd[0]])
+    if options.classes == "auto" and (deep := [f for f in folders if f.parent != root]):
+        logger.warning(
+            "The top folders are the classes, so %s counts as %r.\n"
+            "If the innermost folders are, set %s to leaf; top keeps these.",
+            *(deep[0], labels[deep[0]], flag("classes")),
+        )
+    last = {label: folder for folder, label in labels.items()}
+    if options.classes == "leaf" and (same := [f for f in folders if last[labels[f]] != f]):
+        logger.warning(
+            "%s and %s become one class. To keep them apart, set %s to path.",
+            *(same[0], last[labels[same[0]]], flag("classes")),
+        )
+    return labels

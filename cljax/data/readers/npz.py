@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cljax.data.readers import Item, Source, Split, array_items, distinct
+from cljax.data.tones import usual_white
 from cljax.errors import UserError
 
 _TRAIN_KEYS = (("x_train", "y_train"), ("images", "labels"), ("x", "y"))
@@ -27,7 +28,8 @@ def read_npz(path: Path) -> Source:
                 images, labels = (archive[keys[key]] for key in pair)
             if labels.shape[1:] not in ((), (1,)):
                 raise ValueError(f"its labels have the shape {labels.shape}, not one per image")
-            return array_items(str(path), as_pixels(images), labels.ravel(), names)
+            images = channels_last(images)
+            return array_items(str(path), images, labels.ravel(), names, usual_white(images))
 
         return Split(f"{path} ({pair[0]})", [path], items, lambda: names)
 
@@ -40,18 +42,20 @@ def read_npz(path: Path) -> Source:
     return Source(train, split(_TEST_KEYS))
 
 
-def as_pixels(images: np.ndarray) -> np.ndarray:
-    """Returns uint8 [N, H, W] or [N, H, W, C], from either channel order and either scale."""
+def channels_last(images: np.ndarray) -> np.ndarray:
     if images.ndim == 4 and images.shape[-1] > 4 and images.shape[1] <= 4:
         images = images.transpose(0, 2, 3, 1)
     if images.ndim not in (3, 4) or (images.ndim == 4 and images.shape[-1] > 4):
         raise ValueError(f"its images have the shape {images.shape}, not [N, H, W] or [N, H, W, C]")
+    return images
+
+
+def as_pixels(images: np.ndarray) -> np.ndarray:
+    """Returns uint8 [N, H, W] or [N, H, W, C], from either channel order and either scale."""
+    images = channels_last(images)
     if images.dtype == np.uint8 or not images.size:
         return images
-    if images.dtype == np.uint16 and images.max() > 255:
-        images = images / 257
-    elif images.dtype.kind in "fb" and images.max() <= 1:
-        images = images * 255
+    images = images * (255 / usual_white(images))
     if not 0 <= images.min() <= images.max() <= 255:
-        raise ValueError("its pixels lie neither in [0, 1] nor in [0, 255]")
+        raise UserError("The pixels lie neither in [0, 1] nor in [0, 255]. Give their value_range.")
     return np.round(images).astype(np.uint8)

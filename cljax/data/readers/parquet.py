@@ -8,11 +8,15 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cljax.data.readers import Item, Source, Split, check_class_count, distinct, label_name
+from cljax.data.readers import Item, Source, Split, check_class_count, distinct, label_name, splits
+from cljax.data.readers.options import DEFAULTS, ReadOptions, flag
+from cljax.data.readers.table import find_column
 from cljax.errors import UserError
 
-_IMAGE_COLUMNS = ("image", "img")
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
+_USUAL = {
+    "path_column": ("image", "img"),
+    "label_column": ("label", "labels", "fine_label", "class"),
+}
 
 
 def find_parquet(folder: Path) -> list[Path]:
@@ -23,22 +27,31 @@ def find_parquet(folder: Path) -> list[Path]:
     return []
 
 
-def read_parquet(root: Path, files: Sequence[Path]) -> Source:
+def read_parquet(root: Path, files: Sequence[Path], options: ReadOptions = DEFAULTS) -> Source:
     """Sorts `files` into splits by the words in their paths below `root`."""
+    if len(found := sorted({_configuration(path.relative_to(root)) for path in files})) > 1:
+        raise UserError(
+            f"{root} holds several configurations of a data set: {', '.join(found[:10])}.\n"
+            "Give the folder of one of them, or move its files into a folder of their own."
+        )
+    groups: dict[str, list[Path]] = {}
+    for path in files:
+        groups.setdefault(splits.role(str(path.relative_to(root))), []).append(path)
+    if unnamed := groups.pop("", None):
+        groups.setdefault("train", unnamed)
+    # The hub marks withheld test labels, such as ImageNet's, as −1.
+    if {"train", "test"} <= groups.keys() and _labels(groups["test"][0], options) <= {-1, None}:
+        del groups["test"]
+    if "test" in groups:
+        groups.pop("validation", None)
+    return splits.source_of({role: _split(group, options) for role, group in groups.items()})
 
-    def named(*words: str) -> list[Path]:
-        return [
-            path
-            for path in files
-            if set(words) & set(re.split(r"[^a-z]+", str(path.relative_to(root)).lower()))
-        ]
 
-    test, validation = named("test"), named("validation", "valid", "val")
-    train = named("train") or [path for path in files if path not in test + validation]
-    if not train:
-        return Source(_split(test or validation))
-    held_out = test if test and _has_labels(test[0]) else validation
-    return Source(_split(train), _split(held_out) if held_out else None)
+def _configuration(relative: Path) -> str:
+    """What is left of a path without its split, its shard and Hive's partitions."""
+    folders = [part for part in relative.parent.parts if not splits.role(part) and "=" not in part]
+    prefix = re.match(r"(?!part|shard)(.+?)[-_](train|test|val)", relative.name)
+    return "/".join(folders + ([prefix[1]] if prefix and not prefix[1].isdecimal() else [])) or "."
 
 
 def _open(path: Path) -> pq.ParquetFile:
@@ -48,41 +61,33 @@ def _open(path: Path) -> pq.ParquetFile:
         raise ValueError(f"{path.name}: {error}") from error
 
 
-def _labels(path: Path) -> set[object]:
+def _labels(path: Path, options: ReadOptions) -> set[object]:
     file = _open(path)
-    column = _column(file.schema_arrow, path, _LABEL_COLUMNS)
+    column = _column(file.schema_arrow, path, options, "label_column")
     return set(file.read([column])[column].to_pylist())
 
 
-def _has_labels(path: Path) -> bool:
-    """The hub marks withheld test labels, such as ImageNet's, as −1."""
-    return bool(_labels(path) - {-1, None})
+def _column(schema: pa.Schema, path: Path, options: ReadOptions, option: str) -> str:
+    if (column := find_column(path, schema.names, getattr(options, option), _USUAL[option])) < 0:
+        raise UserError(
+            f"{path} has the columns {', '.join(schema.names)}, but none called "
+            f"{' or '.join(_USUAL[option])}. Name it with {flag(option)}."
+        )
+    return schema.names[column]
 
 
-def _column(schema: pa.Schema, path: Path, candidates: Sequence[str]) -> str:
-    by_lower_case = {name.lower(): name for name in schema.names}
-    for candidate in candidates:
-        if candidate in by_lower_case:
-            return by_lower_case[candidate]
-    raise UserError(
-        f"{path} has the columns {', '.join(schema.names)}, but none called "
-        f"{' or '.join(candidates)}. Rename one."
-    )
-
-
-def _declared_names(path: Path) -> list[str]:
+def _declared_names(path: Path, options: ReadOptions) -> list[str]:
     schema = _open(path).schema_arrow
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    label = info.get("features", {}).get(_column(schema, path, _LABEL_COLUMNS), {})
+    label = info.get("features", {}).get(_column(schema, path, options, "label_column"), {})
     return distinct(label.get("names", ()))
 
 
-def _items(path: Path) -> Iterator[Item]:
+def _items(path: Path, options: ReadOptions) -> Iterator[Item]:
     file = _open(path)
-    image = _column(file.schema_arrow, path, _IMAGE_COLUMNS)
-    label = _column(file.schema_arrow, path, _LABEL_COLUMNS)
-    names = _declared_names(path)
-    check_class_count(len(_labels(path)), str(path))
+    image, label = (_column(file.schema_arrow, path, options, option) for option in _USUAL)
+    names = _declared_names(path, options)
+    check_class_count(len(_labels(path, options)), str(path))
     batches = file.iter_batches(256, columns=[image, label])
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
         content = row[image]
@@ -94,7 +99,7 @@ def _items(path: Path) -> Iterator[Item]:
         yield Item(f"{path}, row {number}", content, label_name(row[label], names))
 
 
-def _split(files: Sequence[Path]) -> Split:
+def _split(files: Sequence[Path], options: ReadOptions) -> Split:
     shard = re.search(r"-\d{5}-of-(\d{5})", files[0].name)
     if shard and len(files) < int(shard[1]):
         shard_count = int(shard[1])
@@ -102,13 +107,14 @@ def _split(files: Sequence[Path]) -> Split:
             f"{files[0].parent} has {len(files)} of the {shard_count} files like {files[0].name}. "
             "Fetch the missing ones."
         )
-    return read_parquet_files(files)
+    return read_parquet_files(files, options)
 
 
-def read_parquet_files(files: Sequence[Path]) -> Split:
+def read_parquet_files(files: Sequence[Path], options: ReadOptions = DEFAULTS) -> Split:
     return Split(
-        str(files[0] if len(files) == 1 else files[0].parent),
+        str(files[0]) + (" and its other shards" if files[1:] else ""),
         files,
-        lambda: (item for path in files for item in _items(path)),
-        lambda: _declared_names(files[0]),
+        lambda: (item for path in files for item in _items(path, options)),
+        lambda: _declared_names(files[0], options),
+        (options.path_column, options.label_column),
     )

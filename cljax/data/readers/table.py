@@ -1,88 +1,235 @@
-"""A CSV file of image paths and labels."""
+"""A table of image paths and labels: CSV with or without a header, or JSON Lines."""
 
 import csv
 import io
+import json
+import logging
+import os
 import re
 import unicodedata
-from collections.abc import Sequence
+import urllib.parse
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import charset_normalizer
-
-from cljax.data.readers import Source, clean_label, files_split
+from cljax.data.readers import Source, clean_label, files_split, is_image, splits
+from cljax.data.readers.options import DEFAULTS, ReadOptions, flag
+from cljax.data.readers.options import read_text as read_text
 from cljax.errors import UserError
 
 _PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "img")
-_LABEL_HEADERS = ("label", "labels", "class", "classname", "category")
+_LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "choice")
+_SPLIT_HEADERS = ("split", "subset", "set", "partition", "dataset")
 _DELIMITERS = (",", ";", "\t", "|")
 _HEADER_WITHIN_LINES = 20
+_LABEL_STUDIO = re.compile(r"(https?://[^/]+)?/data/(local-files/\?d=|(?=upload/))(?P<path>.+)")
+
+Row = tuple[int, list[str]]  # the line on which it begins, and its cells
+
+logger = logging.getLogger(__name__)
 
 
-def read_text(path: Path) -> str:
-    """Decodes a text file in any of the encodings in which spreadsheets and editors save."""
-    match = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if match is None:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    return str(match)
+class MissingColumn(UserError):
+    """A table does not say which column holds the images, or the labels."""
 
 
-def read_table(path: Path) -> Source:
+def read_table(path: Path, options: ReadOptions = DEFAULTS) -> Source:
     """Paths in the table are relative to its folder. Labels stay text, even `10` and `NA`."""
-    lines = io.StringIO(read_text(path), newline=None).readlines()
-    header_line, delimiter, header = _find_header(path, lines)
-    path_column = _column(path, header, _PATH_HEADERS)
-    label_column = _column(path, header, _LABEL_HEADERS)
-    rows = csv.reader(lines[header_line + 1 :], delimiter=delimiter, skipinitialspace=True)
-    labels: dict[Path, str] = {}
-    for row in rows:
-        cells = [cell.strip() for cell in row]
-        if not any(cells) or _headers(cells) == header:
+    lines = io.StringIO(read_text(path, options.encoding), newline=None).readlines()
+    is_json = path.suffix.lower() == ".jsonl"
+    header, rows = _json_rows(path, lines) if is_json else _csv_rows(path, lines, options)
+    images = _path_column(path, header, rows, options)
+    labels = _labels(path, header, rows, images, options)
+    roles = _roles(path, header, rows, images)
+    parts: dict[str, list[tuple[Path, str]]] = {role: [] for role in roles or ["train"]}
+    seen: dict[Path, str] = {}
+    for (line, cells), label, role in zip(rows, labels, roles, strict=True):
+        where = f"{path}, line {line}"
+        if not cells[images] or not label or "\n" in label or label.startswith('{"choices"'):
+            raise UserError(f"{where} needs one path and one label. Complete or delete it.")
+        image, label = _image_path(path, cells[images]), clean_label(label)
+        if seen.setdefault(image, label) != label:
+            raise UserError(
+                f"{where} labels {cells[images]} as {label!r}, but an earlier line as "
+                f"{seen[image]!r}. Keep one of them."
+            )
+        parts[role].append((image, label))
+    names = {role: f"{path} ({role} rows)" if len(parts) > 1 else str(path) for role in parts}
+    return splits.source_of(
+        {role: files_split(names[role], list(dict(parts[role]).items()), path) for role in parts}
+    )
+
+
+def _json_rows(path: Path, lines: Sequence[str]) -> tuple[list[str], list[Row]]:
+    records: dict[int, dict[str, object]] = {}
+    for number, line in enumerate(lines, start=1):
+        try:
+            records |= {number: {**json.loads(line)}} if line.strip() else {}
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path}, line {number} is not a JSON object. Mend it.") from error
+
+    def cell(value: object) -> str:
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        return "" if isinstance(value, list | dict | None) else clean_label(value)
+
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    return header, [(line, [cell(row.get(key)) for key in header]) for line, row in records.items()]
+
+
+def _csv_rows(path: Path, lines: list[str], options: ReadOptions) -> tuple[list[str], list[Row]]:
+    start, delimiter, header = _find_header(path, lines, options)
+    if delimiter == " ":  # a path may hold spaces, so only the numbers after it are cut off
+        lines, delimiter = [re.sub(r" +(?=[\d ]+$)", "\t", line.strip()) for line in lines], "\t"
+    rows = []
+    for line, cells in _parse(path, lines, start, delimiter):
+        if not any(cells) or list(map(_plain, cells)) == list(map(_plain, header)):
             continue
-        where = f"{path}, line {header_line + 1 + rows.line_num}"
+        header = header or [""] * len(cells)
         if any(cells[len(header) :]):
             raise UserError(
-                f"{where} has more cells than the header. "
+                f"{path}, line {line} has more cells than the first row. "
                 f"Put double quotes around a value that contains {delimiter!r}."
             )
-        cells += [""] * len(header)
-        if not cells[path_column] or not cells[label_column] or "\n" in cells[label_column]:
-            raise UserError(f"{where} needs one path and one label. Complete or delete it.")
-        image, label = (
-            _image_path(path.parent, cells[path_column]),
-            clean_label(cells[label_column]),
+        rows.append((line, cells + [""] * (len(header) - len(cells))))
+    return header, rows
+
+
+def _parse(path: Path, lines: Sequence[str], start: int, delimiter: str) -> Iterator[Row]:
+    reader, line = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), start
+    try:
+        for cells in reader:
+            # A quoted cell may span lines, but not lines that are rows themselves.
+            for inner in lines[line + 1 : start + reader.line_num]:
+                names = _cells(inner, delimiter) if delimiter in inner else []
+                if any(is_image(name) or os.path.isfile(path.parent / name) for name in names):
+                    raise csv.Error
+            yield line + 1, [cell.strip() for cell in cells]
+            line = start + reader.line_num
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line + 1} opens a double quote that swallows the rows after it.\n"
+            'Remove it, or write the cell as a spreadsheet does: """12 inch"'
+        ) from error
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", clean_label(name)).lower()
+
+
+def _find_header(
+    path: Path, lines: Sequence[str], options: ReadOptions
+) -> tuple[int, str, list[str]]:
+    """Returns the line on which the rows begin, the delimiter, and the header if there is one.
+
+    That is the first row that names both columns, or else the one above the first image.
+    """
+    paths, labels = (
+        {_plain(str(given))} if given else set(usual)
+        for given, usual in (
+            (options.path_column, _PATH_HEADERS),
+            (options.label_column, _LABEL_HEADERS),
         )
-        if labels.setdefault(image, label) != label:
-            raise UserError(
-                f"{where} labels {cells[path_column]} as {label!r}, but an earlier line as "
-                f"{labels[image]!r}. Keep one of them."
-            )
-    return Source(files_split(str(path), list(labels.items()), path))
-
-
-def _headers(cells: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-
-
-def _find_header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Returns the line, delimiter and cells of the first row that names both columns."""
+    )
+    above = ""
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
-            header = _headers(next(csv.reader([line], delimiter=delimiter), []))
-            if set(header) & set(_PATH_HEADERS) and set(header) & set(_LABEL_HEADERS):
-                return number, delimiter, header
-    raise UserError(f"{path} has no header that names its columns. Add a first line: path,label")
+            cells, header = _cells(line, delimiter), _cells(above, delimiter)
+            if len(cells) > 1 and any(map(is_image, cells)):
+                return number, delimiter, header if sum(map(bool, header)) > 1 else []
+            names = {_plain(cell) for cell in cells if not cell.isdecimal()}
+            if names & paths and names & labels:
+                return number + 1, delimiter, cells
+        if " " in line.strip() and is_image(re.sub(r"( +\d+)+$", "", line.strip())):
+            return number, " ", []
+        above = line if re.search(r"\w", line) else above
+    raise MissingColumn(
+        f"{path} has no header that names its columns, and no row of an image and its label.\n"
+        f"Add a first line, path,label, or give {flag('path_column')} and {flag('label_column')}."
+    )
 
 
-def _column(path: Path, header: Sequence[str], candidates: Sequence[str]) -> int:
-    name = next(name for name in candidates if name in header)
-    if header.count(name) > 1:
-        raise UserError(f"{path} has two columns called {name}. Rename or delete one.")
-    return header.index(name)
+def find_column(path: Path, header: Sequence[str], given: str | int, usual: Sequence[str]) -> int:
+    """Returns the column that is `given`, or else the first with a `usual` name, or else −1."""
+    names, given = list(map(_plain, header)), str(given)
+    if given and list(header).count(given) == 1:
+        return list(header).index(given)
+    for name in map(_plain, [given] if given else usual):
+        if names.count(name) > 1:
+            raise UserError(f"{path} has two columns called {name}. Rename or delete one.")
+        if name in names:
+            return names.index(name)
+    if given and not (given.isdecimal() and 0 < int(given) <= len(header)):
+        raise UserError(f"{path} has no column {given!r}. Choose from: {_listed(header)}.")
+    return int(given or 0) - 1
 
 
-def _image_path(folder: Path, typed: str) -> Path:
+def _listed(header: Sequence[str]) -> str:
+    return ", ".join(name or str(number) for number, name in enumerate(header[:20], start=1))
+
+
+def _missing(path: Path, header: Sequence[str], what: str, option: str) -> MissingColumn:
+    return MissingColumn(
+        f"{path} has the columns {_listed(header)}, and it is not clear which holds the {what}.\n"
+        f"Give its name or number with {flag(option)}."
+    )
+
+
+def _path_column(path: Path, header: list[str], rows: list[Row], options: ReadOptions) -> int:
+    if (column := find_column(path, header, options.path_column, _PATH_HEADERS)) >= 0:
+        return column
+    found = [column for _, cells in rows[:1] for column, cell in enumerate(cells) if is_image(cell)]
+    if len(found) != 1:
+        raise _missing(path, header, "images", "path_column")
+    return found[0]
+
+
+def _labels(
+    path: Path, header: list[str], rows: list[Row], images: int, options: ReadOptions
+) -> list[str]:
+    others = [c for c in range(len(header)) if c != images and any(row[c] for _, row in rows)]
+    is_roboflow = path.name == "_classes.csv"  # where a class may be called `label`
+    column = find_column(path, header, options.label_column, () if is_roboflow else _LABEL_HEADERS)
+    is_one_hot = all(header[c] and row[c] in ("0", "1") for _, row in rows for c in others)
+    if column < 0 and is_one_hot and (is_roboflow or len(others) > 1):
+        return ["\n".join(header[c] for c in others if row[c] == "1") for _, row in rows]
+    # The one other column of the hub's metadata is as often a caption.
+    if column < 0 and len(others) == 1 and path.stem != "metadata":
+        column = others[0]
+        logger.info("The labels of %s are its column %s.", path, header[column] or column + 1)
+    if column < 0:
+        raise _missing(path, header, "labels", "label_column")
+    return [cells[column] for _, cells in rows]
+
+
+def _roles(path: Path, header: list[str], rows: list[Row], images: int) -> list[str]:
+    """Returns each row's split: by its column or, as the hub does, by its image's top folder."""
+    names = list(map(_plain, header))
+    candidates = {n: [row[names.index(n)] for _, row in rows] for n in _SPLIT_HEADERS if n in names}
+    if path.stem == "metadata":
+        candidates["folder"] = [row[images].rpartition("/")[0].split("/")[0] for _, row in rows]
+    for name, values in candidates.items():
+        if all(roles := list(map(splits.role, values))):
+            return roles
+        if name == "split":
+            line, value = rows[roles.index("")][0], values[roles.index("")]
+            raise UserError(
+                f"{path}, line {line} has the split {value!r}. "
+                "Make it train, validation or test, or rename the column."
+            )
+    return ["train"] * len(rows)
+
+
+def _image_path(table: Path, typed: str) -> Path:
     """Takes Windows separators, and either way of encoding an accent."""
+    folders = [table.parent, table.parent / "images", table.with_suffix("")]
+    if (link := _LABEL_STUDIO.fullmatch(typed)) and not os.path.exists(typed):
+        # Relative to the server's document root, under which the export usually lies.
+        typed, folders = urllib.parse.unquote(link["path"]), [*folders, *table.resolve().parents]
     forward = typed.replace("\\", "/")
     spellings = [typed, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))]
-    paths = [folder / spelling for spelling in spellings]
-    return next((path for path in paths if path.exists()), paths[0])
+    paths = (folder / spelling for folder in folders for spelling in spellings)
+    return next(filter(os.path.exists, paths), table.parent / typed)

@@ -7,8 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from cljax.data.readers import Item, Source, Split, distinct, label_name
 from cljax.errors import UserError, first_line
+from cljax.io.storage import is_remote
 
 
 def read_tfds(name: str) -> Source:
@@ -20,6 +23,11 @@ def read_tfds(name: str) -> Source:
         folder = os.environ.get("TFDS_DATA_DIR") or None
         builder = tfds.builder(name, data_dir=folder, file_format="array_record")
         if not builder.is_prepared():
+            if "[" in builder.data_dir:
+                raise UserError(
+                    f"TFDS takes the brackets in {builder.data_dir} for a pattern. "
+                    "Set TFDS_DATA_DIR to a link to that folder whose path has none."
+                )
             if importlib.util.find_spec("tensorflow") is None:
                 raise UserError(
                     f"tfds:{name} is not prepared in {builder.data_dir}, and preparing it needs "
@@ -38,12 +46,14 @@ def read_tfds(name: str) -> Source:
     if not {image, label} <= set(info.features.keys()) or "train" not in info.splits:
         raise UserError(f"tfds:{name} has no labelled training images. Choose another data set.")
     names = distinct(getattr(info.features[label], "names", ()))
-    files = sorted(Path(builder.data_dir).iterdir())
+    stored = sorted(epath.Path(builder.data_dir).iterdir())  # pathlib would turn gs:// into gs:/
+    files = [Path(path) for path in stored if not is_remote(path)]
+    remote = [(os.fspath(p), p.stat().length, p.stat().mtime) for p in stored if is_remote(p)]
 
     def records(part: str) -> Iterator[Any]:
         try:
             yield from builder.as_data_source(split=part)
-        except RuntimeError as error:  # how ArrayRecord reports a damaged file
+        except Exception as error:  # ArrayRecord and a bucket's client share no base class
             raise ValueError(error) from error
 
     def split(part: str) -> Split:
@@ -52,7 +62,7 @@ def read_tfds(name: str) -> Source:
                 origin = f"tfds:{name}, {part} record {row}"
                 yield Item(origin, record[image], label_name(int(record[label]), names))
 
-        return Split(f"tfds:{name} ({part})", files, items, lambda: names)
+        return Split(f"tfds:{name} ({part})", files, items, lambda: names, remote)
 
     # TFDS marks withheld test labels, such as ImageNet's, as −1.
     held_out = [
