@@ -16,7 +16,12 @@ from cljax.data.readers.folders import read_folders
 from cljax.data.readers.names import read_names, with_names
 from cljax.data.readers.npz import read_npz
 from cljax.data.readers.options import DEFAULTS, ReadOptions
-from cljax.data.readers.parquet import find_parquet, read_parquet, read_parquet_files
+from cljax.data.readers.parquet import (
+    by_split_column,
+    find_parquet,
+    read_parquet,
+    read_parquet_files,
+)
 from cljax.data.readers.publishers import LAYOUTS
 from cljax.data.readers.table import read_table
 from cljax.data.readers.tfds import read_tfds
@@ -120,7 +125,7 @@ def _open_path(path: Path, classes: Collection[str], options: ReadOptions) -> So
         case ".npz":
             return read_npz(path)
         case ".parquet":
-            return Source(read_parquet_files([path], options))
+            return by_split_column(read_parquet_files([path], options))
         case ".csv" | ".tsv" | ".txt" | ".jsonl":
             return read_table(path, options)
     raise UserError(

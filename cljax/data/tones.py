@@ -25,7 +25,8 @@ def usual_white(values: np.ndarray) -> int:
 def choose_range(low: float, high: float) -> tuple[float, float]:
     """Returns a usual range if the values from `low` to `high` fill enough of it, else theirs."""
     for white, least_span in _USUAL_WHITES.items():
-        if low >= 0 and high <= white and (high - low >= least_span or high == low):
+        slack = min(white, 255) / 20  # for the overshoot of a filter
+        if -slack <= low <= high <= white + slack and (high - low >= least_span or high == low):
             return 0.0, float(white)
     return low, high if high > low else low + 1
 

@@ -247,7 +247,7 @@ def test_an_assumed_encoding_is_named_and_can_be_set(root, said):
     assert read(source, encoding="mac_roman")[0] == {10: "Mjölk"} and not said()
     refused(source, "not text in utf-8", encoding="utf-8")
     refused(source, "Unknown encoding", encoding="klingon")
-    assert read(table(root, "path,label\n10.png,Mjölk\n"))[0] == {10: "Mjölk"} and not said()
+    assert read(table(root, "path,label\n10.png,€5\n"))[0] == {10: "€5"} and not said()
 
 
 def test_the_cache_notices_each_option_of_a_config(root):

@@ -80,6 +80,16 @@ def test_columns_and_splits_under_other_names(tmp_path):
     DATA.check(load(tmp_path / "[a]", path_column="photo", label_column="kind"))
 
 
+def test_a_split_column_parts_one_file(tmp_path):
+    path = tmp_path / "all.parquet"
+    write(path, [*DATA.test, *DATA.train], TEST_LABELS + TRAIN_LABELS)
+    pq.write_table(
+        pq.read_table(path).append_column("split", [["test"] * 3 + ["train"] * 10]), path
+    )
+    for source in path, tmp_path:
+        DATA.check(load(source))
+
+
 @pytest.mark.parametrize("shard", ["train-00000", "train-00001", "test-00000"])
 def test_a_truncated_shard_is_named(shard, clone):
     path = next(clone.glob(f"{shard}*"))

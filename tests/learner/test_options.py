@@ -81,7 +81,7 @@ def test_a_tables_options_in_learn_and_evaluate(model_dir, tmp_path, capsys):
     (tmp_path / "names.txt").write_text("level\nMjölk\n", "mac_roman")
     flags = "--path-column", "Foto", "--label-column", "Größe", "--encoding", "mac_roman"
     arguments = model_dir, tmp_path / "t.csv", *flags, "--class-names", tmp_path / "names.txt"
-    assert "2 images of level, Mjölk" in run(capsys, "learn", *arguments).out
+    assert "2 images of Mjölk, level" in run(capsys, "learn", *arguments).out
     output = run(capsys, "evaluate", *arguments).out
     assert f"100.00% of 1 images\nScored:  {tmp_path / 't.csv'} (test rows)\n" in output
 

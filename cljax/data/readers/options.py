@@ -63,8 +63,9 @@ def flag(option: str) -> str:
 def read_text(path: Path, encoding: str = "") -> str:
     """Decodes a text file in the encodings in which spreadsheets and editors save."""
     allowed = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
-    # With the usual threshold, sound text is refused when it has many accents or symbols.
-    match = charset_normalizer.from_path(path, threshold=math.inf, cp_isolation=allowed).best()
+    # The library's own ranking turns `€5` in UTF-8 into `â‚¬5`, and refuses text rich in symbols.
+    matches = charset_normalizer.from_path(path, threshold=math.inf, cp_isolation=allowed)
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if match is None:
         raise UserError(
             f"{path} is not text in {encoding or 'a known encoding'}. "

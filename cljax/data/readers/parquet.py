@@ -1,5 +1,6 @@
 """Parquet files as the Hugging Face hub has them: an image column and a label column."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,8 @@ def read_parquet(root: Path, files: Sequence[Path], options: ReadOptions = DEFAU
     groups: dict[str, list[Path]] = {}
     for path in files:
         groups.setdefault(splits.role(str(path.relative_to(root))), []).append(path)
+    if groups.keys() == {""}:
+        return by_split_column(_split(files, options))
     if unnamed := groups.pop("", None):
         groups.setdefault("train", unnamed)
     # The hub marks withheld test labels, such as ImageNet's, as −1.
@@ -45,6 +48,22 @@ def read_parquet(root: Path, files: Sequence[Path], options: ReadOptions = DEFAU
     if "test" in groups:
         groups.pop("validation", None)
     return splits.source_of({role: _split(group, options) for role, group in groups.items()})
+
+
+def by_split_column(whole: Split) -> Source:
+    """Parts the rows of files whose names say nothing of splits, if a column does."""
+    tables = [_open(path).read(["split"]) for path in whole.files]
+    roles = [splits.role(str(row.get("split"))) for table in tables for row in table.to_pylist()]
+    if not roles or not all(roles):
+        return Source(whole)
+
+    def part(role: str) -> Split:
+        def items() -> Iterator[Item]:
+            return (item for item, own in zip(whole.items(), roles, strict=True) if own == role)
+
+        return dataclasses.replace(whole, name=f"{whole.name} ({role} rows)", items=items)
+
+    return splits.source_of({role: part(role) for role in set(roles)})
 
 
 def _configuration(relative: Path) -> str:

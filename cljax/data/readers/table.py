@@ -193,9 +193,11 @@ def _labels(
     others = [c for c in range(len(header)) if c != images and any(row[c] for _, row in rows)]
     is_roboflow = path.name == "_classes.csv"  # where a class may be called `label`
     column = find_column(path, header, options.label_column, () if is_roboflow else _LABEL_HEADERS)
-    is_one_hot = all(header[c] and row[c] in ("0", "1") for _, row in rows for c in others)
+    is_one_hot = all(
+        header[c] and row[c] in ("0", "1", "0.0", "1.0") for _, row in rows for c in others
+    )
     if column < 0 and is_one_hot and (is_roboflow or len(others) > 1):
-        return ["\n".join(header[c] for c in others if row[c] == "1") for _, row in rows]
+        return ["\n".join(header[c] for c in others if float(row[c])) for _, row in rows]
     # The one other column of the hub's metadata is as often a caption.
     if column < 0 and len(others) == 1 and path.stem != "metadata":
         column = others[0]
