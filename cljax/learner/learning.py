@@ -74,7 +74,9 @@ def learn(
     settings = _settings(before, config, overrides)
     options["skip_unreadable"] = skip_unreadable = skip_unreadable or settings.data.skip_unreadable
     split = open_source(
-        as_source(data), (), _read_options(settings, not before, overrides, options)
+        as_source(data),
+        (),
+        _read_options(settings, not before or config is not None, overrides, options),
     ).train
     value_range = settings.data.value_range
     wanted = format_of(before.spec, value_range) if before else wanted_format(settings)
@@ -153,10 +155,10 @@ def _unlearned_rows(images: Decoded, learned: np.ndarray, source: str) -> np.nda
 
 
 def _read_options(
-    settings: ConfigDict, is_new: bool, overrides: Mapping[str, Any], given: Mapping[str, Any]
+    settings: ConfigDict, is_fresh: bool, overrides: Mapping[str, Any], given: Mapping[str, Any]
 ) -> ReadOptions:
     """How the first call's data was laid out says nothing about a later call's."""
-    fields = {k: v for k, v in settings.data.items() if is_new or f"data.{k}" in overrides}
+    fields = {k: v for k, v in settings.data.items() if is_fresh or f"data.{k}" in overrides}
     return dataclasses.replace(ReadOptions.among(fields), **given)
 
 

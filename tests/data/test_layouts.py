@@ -85,6 +85,7 @@ def test_classes_that_sound_like_splits_stay_classes(root):
 
 def test_flat_splits_without_labels_are_refused_unless_they_are_classes(root):
     put(root, "train/10.png", "test/20.png")
+    (root / "annotations").mkdir()
     refused(root, "looks like a split.*--classes")
     assert read(root, classes="top") == [{10: "train", 20: "test"}, None]
 
@@ -119,6 +120,16 @@ def test_the_hubs_metadata_above_the_splits(root):
     (root / "metadata.csv").write_text("file_name,breed\n" + rows)
     refused(root, "file_name, breed.*--label-column")
     assert read(root, label_column="breed") == [TRAIN, {30: "cat"}]
+
+
+def test_metadata_that_says_more_than_the_folders_wins(root):
+    put_classes(root / "pets", TRAIN | TEST)
+    rows = [f"{label}/{grey}.png,{label}" for grey, label in (TRAIN | TEST).items()]
+    (root / "metadata.csv").write_text("\npets/".join(["file_name,label", *rows]))
+    assert read(root) == [TRAIN | TEST, None]
+    rows = map(",".join, zip(rows, ["train", "train", "test", "test"], strict=True))
+    (root / "pets/metadata.csv").write_text("\n".join(["file_name,label,split", *rows]))
+    assert read(root / "pets") == [TRAIN, TEST]
 
 
 def test_captions_and_stray_names_leave_class_folders_alone(root):

@@ -102,7 +102,8 @@ def _split_folders(root: Path, options: ReadOptions) -> list[Path]:
     # `seg_train` goes with `seg_test`, but a `train station` not with a `test tube`.
     alike = [name for name in named if splits.rest(name) == splits.rest(first.name)]
     if not _subfolders(first) and not any((first / table).exists() for table in _TABLES):
-        are_splits = options.classes == "auto" and len(alike) == len(names) > 1
+        others = (find_images(root / name, True) for name in names if name not in named)
+        are_splits = options.classes == "auto" and len(alike) > 1 and not any(others)
     elif len(names) == 1:
         are_splits = not splits.rest(first.name)
     else:
@@ -124,7 +125,11 @@ def _by_table(folder: Path, options: ReadOptions) -> Source | None:
             raise
         logger.warning("%s Without it, the folders give the classes.", error)
         return None
-    if all(Path(item.origin).parent.name == item.label for item in source.train.items()):
+    # Where the folders say the same, their order of images is the one that stored runs have.
+    places = [folder / name for name in names if splits.role(name) == "train"]
+    places += [] if source.test else [folder]
+    items = source.train.items()
+    if all(any(Path(i.origin).parent == place / i.label for place in places) for i in items):
         return None
     if any(not splits.role(name) for name in names):
         logger.info("The labels are %s's. For the folders', set %s to top.", table, flag("classes"))
