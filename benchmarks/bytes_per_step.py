@@ -44,7 +44,7 @@ def compiled_steps(
     rows = array(np.int32, _WINDOW_STEPS, config.train.batch_size)
     steps, progress = array(np.int32, _WINDOW_STEPS), array(np.float32, _WINDOW_STEPS)
     images = array(np.uint8, _TASK_ROWS, *spec.image_shape)
-    window = Window(images, rows, rows, rows, steps, steps, progress)
+    window = Window(images, rows, rows, rows, steps, steps, progress, array(np.float32, 2))
     state = Programs(method, mesh, config.seed).abstract_state()
     inputs = state, window, array(np.uint32), array(np.int32), array(np.int32)
     program = jax.jit(run_chunk, static_argnums=0, out_shardings=replicated(mesh))

@@ -61,8 +61,8 @@ class Batch(Replaceable):
       ids: int32 [B], each image's row in its data set.
       epoch: int32 [], counted from 0 within the stage.
       progress: float32 [], the share of the stage's steps that came before this one.
-      steps: [], the stage's length in steps.
-      epochs: [], its length in passes over the task.
+      steps: float32 [], the stage's length in steps. Only a schedule needs it, and the next.
+      epochs: float32 [], its length in passes over the task.
       auxiliary: a further objective, which a wrapper asks the supervised step within it to add.
     """
 
@@ -72,8 +72,8 @@ class Batch(Replaceable):
     ids: jax.Array
     epoch: jax.Array
     progress: jax.Array
-    steps: ArrayLike = 1
-    epochs: ArrayLike = 1.0
+    steps: Any = None
+    epochs: Any = None
     auxiliary: Any = dataclasses.field(default=None, metadata={"static": True})
 
 

@@ -94,7 +94,7 @@ class Loader:
     def load(self, run: RunFolder) -> Subject:
         config, results = resolve(run.stored_config()), read_json(run.results)
         config.run.devices = 0  # what it was trained on says nothing about this machine
-        data = self._read_data(config)
+        data = self._read_data(config, run)
         if data.record["fingerprint"] != results["data"]["fingerprint"]:
             raise UserError(
                 f"The images in {config.data.source} have changed since the run in {run.path}. "
@@ -112,8 +112,8 @@ class Loader:
         last_task = len(results["accuracy_matrix"])
         return Subject(run, config, spec, data, tasks, programs, backbone, state, last_task)
 
-    def _read_data(self, config: ConfigDict) -> Dataset:
-        wanted = wanted_format(config)
+    def _read_data(self, config: ConfigDict, run: RunFolder) -> Dataset:
+        wanted = wanted_format(config, run)
         key = repr((config.data.to_dict(), wanted))
         if key not in self._data:
             self._data.clear()  # one data set in memory at a time

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ def method_and_base(flat: Mapping[str, Any]) -> tuple[str, str]:
 
 def known_fields(flat: Mapping[str, Any], imports: bool = True) -> dict[str, Field]:
     """Returns the fields that a flat config may hold, given its method and its base."""
-    names = method_and_base(flat)
+    names, imports = method_and_base(flat), imports and can_import(flat)
     usual = presets.usual_optimizer(*names, imports)
     optimizer = dataclasses.replace(FIELDS["train.optimizer"], default=usual)
     return FIELDS | {"train.optimizer": optimizer} | method_fields(*names, imports)
@@ -35,12 +36,20 @@ def runs_users_code(flat: Mapping[str, Any]) -> bool:
     return any(map(is_users_own, method_and_base(flat)))
 
 
+def can_import(flat: Mapping[str, Any]) -> bool:
+    """A finished run can be looked up, and a config be written, where the user's files are not."""
+    names = (*method_and_base(flat), str(flat.get("model.name")))
+    files = [name.rpartition(":")[0] for name in names if ".py:" in name]
+    return all(map(os.path.isfile, files))
+
+
 def resolve(config: ConfigDict | Mapping[str, Any], imports: bool = True) -> ConfigDict:
     """Returns a checked and complete copy of `config`, or raises `UserError`.
 
     Without `imports`, no user's code is run: its fields and its digest stay as they are.
     """
     flat = flatten(config)  # type: ignore[arg-type]
+    imports = imports and can_import(flat)
     fields = known_fields(flat, imports)
     if not imports and runs_users_code(flat):
         own = method_fields(method_and_base(flat)[0], imports=False)

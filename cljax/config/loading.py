@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from cljax.config.benchmarks import BENCHMARKS
 from cljax.config.catalog import METHODS
-from cljax.config.checks import known_fields, method_and_base
+from cljax.config.checks import can_import, known_fields, method_and_base
 from cljax.config.presets import make_config, preset
 from cljax.config.schema import flatten, nest, plain
 from cljax.errors import UserError, first_line, unknown
@@ -42,9 +42,10 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
         flat = _rebased(flat, name, base, wanted[1])
     fields = known_fields(flat | dict(overrides))
     for path, value in overrides.items():
-        if path not in flat and path not in fields:
+        is_unchecked = path.startswith("method.") and not can_import(flat | dict(overrides))
+        if path not in flat and path not in fields and not is_unchecked:
             raise unknown("config field", path, flat | fields)
-        kind = fields[path].kind if path in fields else type(flat[path])
+        kind = fields[path].kind if path in fields else type(flat.get(path))
         flat[path] = _parse(value, kind) if isinstance(value, str) else plain(value)
     return ConfigDict(nest(flat))
 

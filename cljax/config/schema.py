@@ -133,6 +133,14 @@ _FIRST_FIELDS: dict[str, Field] = {
 # New fields go here. At its default, one counts in no digest, so that runs keep their folders.
 LATER_FIELDS: dict[str, Field] = {
     "code": text(),
+    "data.classes": choice("auto", "top", "leaf", "path"),
+    "data.path_column": text(),
+    "data.label_column": text(),
+    "data.class_names": text(),
+    "data.encoding": text(),
+    "data.value_range": Field(
+        (), tuple, "two numbers, such as (0,4095)", lambda ends: {*map(type, ends)} <= {int, float}
+    ),
     "model.stem": choice("cifar", "imagenet"),
     "model.frozen": Field((), tuple, "names of layers, such as (backbone,)", _are_texts),
     "train.optimizer": choice("sgd", "adam", "adamw"),

@@ -60,5 +60,7 @@ def pooled_accuracies(matrix: ArrayLike, test_sizes: ArrayLike) -> dict[str, flo
 
 def with_pooled(results: dict[str, Any]) -> dict[str, Any]:
     """Results of format 1 lack the pooled keys, and hold all that is needed for them."""
-    sizes = [task["test_size"] for task in results["tasks"]]
+    sizes = [task["test_size"] for task in results.get("tasks", ())]
+    if not sizes:
+        return results
     return pooled_accuracies(results["accuracy_matrix"], sizes) | results

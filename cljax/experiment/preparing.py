@@ -1,5 +1,6 @@
 """Turns a config into values: tasks, method, options and compiled programs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 
@@ -28,20 +29,26 @@ _SIDE_FOR_SMALL_IMAGES = 128
 _WEIGHTS = ("params", "batch_stats")
 
 
-def wanted_format(config: ConfigDict) -> ImageFormat:
-    side = config.data.image_size
+def wanted_format(config: ConfigDict, folder: RunFolder | None = None) -> ImageFormat:
+    """A run that has begun goes on decoding its images as it did."""
+    checkpoints = folder and Checkpoints(folder.checkpoints)
+    for number in reversed(checkpoints.numbers()) if checkpoints else ():
+        with contextlib.suppress(OSError, KeyError, TypeError, ValueError):  # restoring reports it
+            return DataSpec.from_json(read_record(checkpoints.path(number))["spec"]).image_format  # type: ignore[union-attr]
+    side, value_range = config.data.image_size, config.data.value_range
     if not config.model.pretrained:
-        return ImageFormat(side, side, config.data.channels)
+        return ImageFormat(side, side, config.data.channels, value_range=value_range)
     card = read_card(config.model.pretrained)
     side_for_small = 0 if side else min(_SIDE_FOR_SMALL_IMAGES, card.side)
-    return ImageFormat(side or card.side, side or card.side, 3, card.crop, side_for_small)
+    side = side or card.side
+    return ImageFormat(side, side, 3, card.crop, side_for_small, card.interpolation, value_range)
 
 
 def make_spec(
     config: ConfigDict, first: Task, class_names: Sequence[str], image_format: ImageFormat
 ) -> DataSpec:
     """The spec takes in a pretrained model's card, so that a saved model needs no hub."""
-    spec = dataclasses.replace(describe(first, class_names), crop=image_format.crop)
+    spec = describe(first, class_names).decoded_as(image_format)
     if not config.model.pretrained:
         return spec
     card = read_card(config.model.pretrained)
@@ -87,11 +94,11 @@ def final_state(folder: RunFolder) -> State:
     return load_state(checkpoints.path(checkpoints.numbers()[-1]), programs.abstract_state)[0]
 
 
-def prepare(config: ConfigDict) -> Experiment:
+def prepare(config: ConfigDict, folder: RunFolder | None = None) -> Experiment:
     """Reads the data and builds the method. Every mistake in a resolved config shows here."""
     stopwatch = Stopwatch()
     with stopwatch.timing("data"):
-        data = load_dataset(config.data, wanted_format(config), config.run.resident_mb)
+        data = load_dataset(config.data, wanted_format(config, folder), config.run.resident_mb)
         tasks, class_names = make_tasks(
             config.scenario, data.train, data.test, data.class_names, config.seed
         )

@@ -35,7 +35,7 @@ _VISIBLE_AFTER_SECONDS = 60
 
 def run(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
     """Trains until the run in `folder` is finished. Only a sound config touches the folder."""
-    return run_experiment(on_every_host(lambda: prepare(config)), folder)[0]
+    return run_experiment(on_every_host(lambda: prepare(config, folder)), folder)[0]
 
 
 def run_experiment(

@@ -56,7 +56,8 @@ class RunFolder:
             stored = identity(self.stored_config())
             fields = known_fields(wanted)
             stored = {k: fields[k].default for k in wanted.keys() & fields.keys()} | stored
-            stored["code"] = stored["code"] or wanted["code"]
+            if not (stored["code"] and wanted["code"]):
+                stored["code"] = wanted["code"]
         paths = [path for path in stored | wanted if stored.get(path) != wanted.get(path)]
         if paths == ["code"]:
             raise UserError(

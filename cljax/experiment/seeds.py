@@ -34,7 +34,7 @@ def run_together(runs: Sequence[tuple[ConfigDict, RunFolder]]) -> None:
     with contextlib.ExitStack() as stack:
         groups: dict[Any, list[tuple[StoredRecord, State]]] = {}
         for config, folder in runs:
-            experiment = prepare(config)
+            experiment = prepare(config, folder)
             if not stack.enter_context(locked(experiment, folder)):
                 record = StoredRecord(experiment, folder)
                 state = record.open()

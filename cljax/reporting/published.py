@@ -19,6 +19,9 @@ OWM = "Zeng et al. (2019)"
 DER = "Buzzega et al. (2020)"
 CO2L = "Cha, Lee and Shin (2021)"
 
+# OWM and S²C²IL score all test images together. The other papers take the mean over tasks.
+POOLED = "pooled_accuracy"
+
 Fields = Mapping[str, Any]
 
 
@@ -140,7 +143,7 @@ def _s2c2il() -> Iterator[Published]:
     best_epoch = "Its authors' code keeps the epoch with the best test accuracy."
 
     def table(where: str, columns: Sequence[Fields], *rows: tuple[Fields, str]) -> list[Published]:
-        return list(_table(f"{S2C2IL}, {where}", columns, rows, note=best_epoch))
+        return list(_table(f"{S2C2IL}, {where}", columns, rows, POOLED, best_epoch))
 
     yield from table(
         "Table 1",
@@ -190,7 +193,7 @@ def _s2c2il() -> Iterator[Published]:
         (_method("fetril") | network, "- 40.88±1.18 35.47±1.15 32.50±1.03 -"),
     ]
     note = "The paper gives the network, and no other setting."
-    yield from _table(f"{S2C2IL}, Table 1", columns, rows, note=note)
+    yield from _table(f"{S2C2IL}, Table 1", columns, rows, POOLED, note)
     rows = [
         (_method("icarl", 200), "7.53±0.79"),
         (_method("er", 200), "8.49±0.16"),
@@ -201,8 +204,8 @@ def _s2c2il() -> Iterator[Published]:
     ]
     note = "Quoted there from other papers, with no buffer size; 200 is assumed."
     yield from _table(f"{S2C2IL}, Table 4", [_on("tiny_imagenet")], rows, note=note)
-    yield from _table(OWM, [_on("disjoint_mnist")], [(_method("owm"), "94.36")])
-    yield from _table(OWM, [cifar10], [(_method("owm"), "52.83")], note=best_epoch)
+    yield from _table(OWM, [_on("disjoint_mnist")], [(_method("owm"), "94.36")], POOLED)
+    yield from _table(OWM, [cifar10], [(_method("owm"), "52.83")], POOLED, best_epoch)
 
 
 def _comparisons() -> Iterator[Published]:

@@ -5,18 +5,21 @@ from collections.abc import Mapping, Sequence
 
 from cljax.reporting.formats import Cell, Number, Table
 from cljax.reporting.groups import Group, Section, Spread, bucket
-from cljax.reporting.published import Published
+from cljax.reporting.published import POOLED, Published
 from cljax.reporting.tables import table
 
 METRICS = {
     "final_accuracy": "Final accuracy",
+    POOLED: "Pooled",
     "task_il_accuracy": "Task-IL",
     "average_incremental_accuracy": "Average incremental",
+    "average_incremental_pooled_accuracy": "Average incremental, pooled",
     "backward_transfer": "Backward transfer",
     "forward_transfer": "Forward transfer",
     "forgetting": "Forgetting",
 }
 NAME_HEADER = ("Method", "Buffer", "Settings")
+_MEMORY = "Memory, bytes"
 _SPREAD_NOTE = "Mean ± sample standard deviation over seeds."
 _NOT_TRAINING = ("other", "data", "compile", "evaluation", "checkpoints", "total")
 
@@ -38,9 +41,10 @@ def overview(sections: Sequence[Section]) -> Table:
     placed.sort(key=lambda pair: pair[0].buffer or 0)
     rows: list[list[Cell]] = []
     for alike in bucket(placed, lambda pair: pair[0].label):
-        spreads = {section.title: group.spread("final_accuracy") for group, section in alike}
-        rows.append([*name_cells(alike[0][0]), *(spreads.get(s.title) for s in sections)])
-    header = [*NAME_HEADER, *(section.title for section in sections)]
+        cells = {s.title: (g.spread("final_accuracy"), _memory(g)) for g, s in alike}
+        pairs = (cells.get(section.title, (None, None)) for section in sections)
+        rows.append([*name_cells(alike[0][0]), *(cell for pair in pairs for cell in pair)])
+    header = [*NAME_HEADER, *(name for s in sections for name in (s.title, f"{s.title}, bytes"))]
     note = f"{_SPREAD_NOTE} Each benchmark's own table has the seeds and the shared settings."
     return Table("Final accuracy by benchmark", header, rows, note)
 
@@ -48,13 +52,15 @@ def overview(sections: Sequence[Section]) -> Table:
 def accuracy(section: Section, matches: Matches) -> Table:
     rows: list[list[Cell]] = []
     for place, group in enumerate(section.groups, 1):
-        final, *others = map(group.spread, METRICS)
-        published = published_value(matches.get(group.label, ()), "final_accuracy")
+        final, pooled, *others = map(group.spread, METRICS)
+        figures = matches.get(group.label, ())
+        theirs, theirs_pooled = (published_value(figures, key) for key in list(METRICS)[:2])
         rank = place if section.is_validation else None
-        rows.append([rank, *name_cells(group), len(group.runs), final, published, *others])
-    first, *rest = METRICS.values()
-    header = ["Rank", *NAME_HEADER, "Seeds", first, "Published", *rest]
-    return Table("Accuracy", header, rows, _SPREAD_NOTE)
+        first = rank, *name_cells(group), _memory(group), len(group.runs)
+        rows.append([*first, final, theirs, pooled, theirs_pooled, *others])
+    final_name, pooled_name, *rest = METRICS.values()
+    header = ["Rank", *NAME_HEADER, _MEMORY, "Seeds", final_name, "Published"]
+    return Table("Accuracy", [*header, pooled_name, "Published, pooled", *rest], rows, _SPREAD_NOTE)
 
 
 def short_summary(section: Section) -> str:
@@ -64,7 +70,7 @@ def short_summary(section: Section) -> str:
     short = Table("", full.header[:width], [row[:width] for row in full.rows])
     rows = short.without_empty_columns().texts()
     heading = Table("", [f"{section.title}: {section.detail}"], []).texts()[0][0]
-    return f"{heading}\n{table(rows, text_columns=len(rows[0]) - 2)}"
+    return f"{heading}\n{table(rows, text_columns=len(rows[0]) - 3)}"
 
 
 def beside_published(section: Section, matches: Matches) -> Table:
@@ -77,9 +83,18 @@ def beside_published(section: Section, matches: Matches) -> Table:
                 if ours and figure.metric == metric:
                     gap = ours.mean - figure.value.mean
                     numbers = len(group.runs), ours, figure.value, Number(gap, f"{gap:+.2f}")
-                    rows.append([*name_cells(group), name, *numbers, figure.source])
+                    rows.append([*name_cells(group), _memory(group), name, *numbers, figure.source])
                     notes |= {f"{figure.source}: {figure.note}": None} if figure.note else {}
-    header = [*NAME_HEADER, "Figure", "Seeds", "cljax", "Published", "Difference", "Source"]
+    header = [
+        *NAME_HEADER,
+        _MEMORY,
+        "Figure",
+        "Seeds",
+        "cljax",
+        "Published",
+        "Difference",
+        "Source",
+    ]
     note = " ".join(["Only runs with the paper's settings appear here.", *notes])
     return Table("Beside the papers", header, rows, note)
 
@@ -98,7 +113,7 @@ def cost(section: Section) -> Table:
         rows.append([*name_cells(group), *times, *sizes, "; ".join(devices)])
     return Table(
         "Time and size",
-        [*NAME_HEADER, "Seconds in all", "Seconds training", "Parameters", "Memory, bytes", "On"],
+        [*NAME_HEADER, "Seconds in all", "Seconds training", "Parameters", _MEMORY, "On"],
         rows,
         "Wall-clock time, which includes whatever else the machine was doing. Memory is what a "
         "method keeps beside the network and its optimisers.",
@@ -111,6 +126,10 @@ def _count(group: Group, key: str) -> Number | None:
     ]
     count = round(statistics.fmean(counts)) if counts else None
     return None if count is None else Number(count, f"{count:,}")
+
+
+def _memory(group: Group) -> Number | None:
+    return _count(group, "memory_bytes")
 
 
 def _devices(environment: Mapping[str, object]) -> str:

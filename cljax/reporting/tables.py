@@ -48,5 +48,6 @@ def results_table(results: Mapping[str, Any]) -> str:
         for key, name in _METRICS.items()
         if results.get(key) is not None
     ]
+    metrics.append(["Memory beside the network, bytes", f"{results['model']['memory_bytes']:,}"])
     title = f"{run_title(results['config'])}: {results['data']['scored_on']} accuracy in percent"
     return "\n\n".join([title, table(rows, text_columns=2), table(metrics)])

@@ -95,7 +95,7 @@ def schedule(kind: str, milestones: Sequence[int] = (), warmup_epochs: float = 0
 
     def factor(batch: Batch) -> jax.Array:
         before = batch.progress * batch.epochs
-        after = before + batch.epochs / jnp.float32(batch.steps)
+        after = before + batch.epochs / batch.steps
         warmth = jnp.minimum(after / warmup_epochs, 1) if warmup_epochs else jnp.float32(1)
         if kind == "cosine":
             share = (before - warmup_epochs) / jnp.maximum(batch.epochs - warmup_epochs, 1e-6)

@@ -158,8 +158,8 @@ class Setup(Replaceable):
         """Returns the layers that give feature maps, in the order computed."""
         if not (layers := map_layers(self.network, self.image_shape)):
             raise UserError(
-                f"{user} works on the feature maps of Linen layers, and this network has none. "
-                f"Set model.name=convnet, or {remedy}."
+                f"{user} works on convolution blocks of Linen layers, and this network has no "
+                f"feature maps. Set model.name=convnet, or {remedy}."
             )
         return layers
 

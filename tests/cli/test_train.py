@@ -103,7 +103,7 @@ def test_results_json_has_the_public_keys(finished):
         *("backward_transfer", "forward_transfer", "forgetting", "task_il_accuracy", "tasks"),
         *("config", "data", "environment", "seconds"),
     }
-    assert results["format_version"] == 1
+    assert results["format_version"] == 2
     assert results["final_accuracy"] == pytest.approx(np.mean(results["accuracy_matrix"][-1]))
     assert results["forward_transfer"] is None
     assert results["tasks"] == [

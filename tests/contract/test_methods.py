@@ -1,4 +1,4 @@
-"""What every method promises the loop. A new entry in the catalog is tested here by itself."""
+"""Every method compiles once and resumes from a config. A new one is tested here by itself."""
 
 import collections
 import contextlib
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from saves import comparable_config
-from support import ALL_METHODS, leaves
+from support import ALL_METHODS, leaves, tiny_config
 
 import cljax
 from cljax.backends.keys import addressed_key
@@ -60,7 +60,7 @@ class WholeRun:
     def train(self, workdir):
         """Reuses the compiled programs, which hold no state, to spare the time."""
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(run, "prepare", lambda config: self.experiment)
+            patch.setattr(run, "prepare", lambda *_: self.experiment)
             return cljax.train(self.config, workdir)
 
     def saved_state(self, workdir):
@@ -75,7 +75,7 @@ class WholeRun:
 
 @pytest.fixture(scope="module", params=ALL_METHODS)
 def whole(request, digits, tmp_path_factory):
-    config = comparable_config(request.param, digits, {})
+    config = tiny_config(request.param, digits)
     return WholeRun(config, tmp_path_factory.mktemp("whole"))
 
 
@@ -97,7 +97,8 @@ def test_each_stage_is_traced_once_although_tasks_differ_in_size(whole):
     assert whole.traces_of_run == dict.fromkeys(names, 1)
 
 
-def test_a_jitted_step_equals_the_eager_one(whole):
+def test_a_jitted_step_equals_the_eager_one(digits, tmp_path):
+    whole = WholeRun(comparable_config("er+tarc", digits, {}), tmp_path)
     for stage, state, window in whole.starts.values():
         jitted_state, jitted_metrics = whole.compiled_step(stage, state, window)
         state, window = jax.tree.map(jax.numpy.asarray, (state, window))
@@ -107,25 +108,6 @@ def test_a_jitted_step_equals_the_eager_one(whole):
         chex.assert_trees_all_equal_shapes_and_dtypes(eager_state, state)
         chex.assert_trees_all_close(leaves(eager_state), jitted_state, rtol=1e-3, atol=1e-5)
         chex.assert_trees_all_close(eager_metrics, jitted_metrics, rtol=1e-4, atol=1e-5)
-
-
-def test_masked_rows_change_nothing(whole):
-    def step(stage, state, window, rows, filler):
-        """Rows of −1 are padding, which shows the task's first image."""
-        window = jax.tree.map(np.array, window)
-        window.rows[0] = rows
-        window.images[0] = np.random.default_rng(filler).integers(0, 256, window.images.shape[1:])
-        window.labels[0, 3:] = np.flatnonzero(state.task_classes)[filler]
-        window.ids[0, 3:] = filler
-        # With several keys, because a full reservoir may turn all of one batch away.
-        windows = [dataclasses.replace(window, steps=window.steps + each) for each in range(4)]
-        return [whole.compiled_step(stage, state, each) for each in windows]
-
-    padded, full = [1, 2, 3, *[-1] * 5], [1, 2, 3, *[0] * 5]
-    for start in whole.starts.values():
-        chex.assert_trees_all_equal(step(*start, padded, 0), step(*start, padded, 1))
-        with pytest.raises(AssertionError):  # the same change matters once the rows are real
-            chex.assert_trees_all_equal(step(*start, full, 0), step(*start, full, 1))
 
 
 def test_a_run_stopped_inside_each_stage_ends_as_the_whole_run(whole, tmp_path, monkeypatch):

@@ -165,7 +165,7 @@ def test_a_learn_killed_just_before_its_end_leaves_the_earlier_model(
 def test_the_folder_holds_no_pickle_and_a_newer_or_damaged_one_is_refused(model_dir):
     assert not any(re.match(rb"\x80[\x02-\x05]", data) for data in files(model_dir).values())
     manifest = json.loads((model_dir / "model.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     max(files(model_dir), key=lambda path: path.stat().st_size).write_bytes(b"")
     with pytest.raises(cljax.UserError, match="damaged"):
         cljax.load(model_dir)

@@ -15,7 +15,7 @@ from support import leaves, tiny_config
 
 import cljax
 from cljax.errors import CljaxError, UserError
-from cljax.experiment import checkpoints
+from cljax.experiment import checkpoints, states
 from cljax.io.storage import absolute, exclusive, write_failure
 from cljax.learner import store
 
@@ -84,9 +84,9 @@ def test_an_oddly_named_run_is_loaded_and_its_analyses_are_reported(run, tmp_pat
 def test_a_state_whose_parts_orbax_left_unmerged_opens(model, tmp_path, caplog):
     folder = shutil.copytree(model.store.folder, tmp_path / "birds [2026]")
     path = epath.Path(folder / model.manifest.state)
-    metadata = checkpoints._metadata(path)
+    metadata = states.read_metadata(path)
     path.rmtree()
-    ocp.save(path, checkpoints._named_leaves(model.state), custom_metadata=metadata)
+    ocp.save(path, states._named_leaves(model.state), custom_metadata=metadata)
     before = files(folder)
     caplog.clear()
     np.testing.assert_equal(leaves(cljax.load(folder).state), leaves(model.state))

@@ -3,6 +3,8 @@
 Every buffer is larger than what it was offered, so a replay batch is all of it.
 """
 
+import sys
+
 import by_hand as hand
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from by_hand import FIRST, KEY, NEW, SECOND, SETUP, Walk, assert_moved, gradient
 from scipy.special import expit, log_softmax, softmax
 
 from cljax.memory.herding import UNRANKED, herding_ranks
-from cljax.methods import co2l as co2l_module
+from cljax.methods import co2l
 from cljax.methods.agem import agem
 from cljax.methods.der import der, derpp
 from cljax.methods.er import er
@@ -134,8 +136,8 @@ def test_icarl_distils_old_classes_and_predicts_by_the_mean_of_herded_exemplars(
 
 
 def test_co2l_anchors_on_new_images_and_distils_their_relations(monkeypatch):
-    monkeypatch.setattr(co2l_module, "contrastive_view", lambda images, *_: images)
-    walk = Walk(co2l_module.co2l(SETUP.replace(learning_rate=0.01), 8, 8, 0.5, 0.2, 0.1, 0.7))
+    monkeypatch.setattr(sys.modules[co2l.__module__], "contrastive_view", lambda images, *_: images)
+    walk = Walk(co2l(SETUP.replace(learning_rate=0.01), 8, 8, 0.5, 0.2, 0.1, 0.7))
     teacher = hand.on_host(walk.learn(FIRST))
     walk.enter(NEW), walk.step(SECOND)
     images = np.tile(np.concatenate([IMAGES, PAST_IMAGES]), (2, 1, 1, 1))

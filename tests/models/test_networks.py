@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+from cljax.backends.convolution import conv_as_matmul
 from cljax.backends.winograd import winograd_conv
 from cljax.models.heads import LinearHead, ProjectionHead
-from cljax.models.layers import batch_norm, conv_as_matmul, dropout, relu_pool
+from cljax.models.layers import batch_norm, dropout, relu_pool
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network, train_forward
 from cljax.models.resnet import ResNet
