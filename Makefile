@@ -24,6 +24,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(PEERS)/installed: benchmarks/speed/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS)

@@ -16,11 +16,10 @@ from cljax.config.checks import identity, resolve
 from cljax.core import State
 from cljax.data.dataset import Dataset, load_dataset
 from cljax.data.examples import Examples, concatenate
-from cljax.data.scenarios import make_tasks
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import CljaxError, UserError, first_line
 from cljax.experiment.checkpoints import Checkpoints, load_state
-from cljax.experiment.preparing import make_programs, make_spec, wanted_format
+from cljax.experiment.preparing import make_programs, tasks_of, wanted_format
 from cljax.experiment.run_folder import RunFolder
 from cljax.io.storage import read_json
 from cljax.training.devices import to_host
@@ -100,10 +99,7 @@ class Loader:
                 f"The images in {config.data.source} have changed since the run in {run.path}. "
                 "Put them back."
             )
-        tasks, class_names = make_tasks(
-            config.scenario, data.train, data.test, data.class_names, config.seed
-        )
-        spec = make_spec(config, tasks[0], class_names, data.image_format)
+        tasks, spec = tasks_of(config, data)
         programs, backbone = self._compile(config, spec)
         checkpoints = Checkpoints(run.checkpoints)
         if not checkpoints.numbers():

@@ -1,10 +1,10 @@
 """Cuts a data set into tasks."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from cljax.backends.randomness import generator
 from cljax.data.examples import Examples
@@ -14,10 +14,21 @@ from cljax.data.tasks import Task
 from cljax.errors import UserError, unknown
 
 
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    """The config's fields under `scenario`."""
+
+    kind: str
+    num_tasks: int
+    classes_per_task: Sequence[int] = ()
+    class_order: Sequence[int | str] = ()
+    shuffle_classes: bool = False
+
+
 def make_tasks(
-    scenario: ConfigDict, train: Examples, test: Examples, class_names: Sequence[str], seed: int
+    scenario: Scenario, train: Examples, test: Examples, class_names: Sequence[str], seed: int
 ) -> tuple[list[Task], Sequence[str]]:
-    """Returns the tasks that `config.scenario` describes, and the names of their classes."""
+    """Returns the scenario's tasks, and the names of their classes."""
     if scenario.kind == "mnist360":
         return [mnist360_task(train, test, seed)], class_names[:DIGITS]
     if scenario.kind == "split":
@@ -50,7 +61,7 @@ def _pixel_map(kind: str, train: Examples, seed: int, index: int) -> tuple[np.nd
 
 
 def class_groups(
-    scenario: ConfigDict, class_names: Sequence[str], seed: int
+    scenario: Scenario, class_names: Sequence[str], seed: int
 ) -> list[tuple[int, ...]]:
     """Returns each task's labels. Classes that do not divide evenly go to the first tasks."""
     order = [_label(entry, class_names) for entry in scenario.class_order]

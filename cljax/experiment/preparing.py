@@ -8,9 +8,9 @@ from ml_collections import ConfigDict
 
 from cljax.config import resolve
 from cljax.core import PyTree, State
-from cljax.data.dataset import load_dataset
+from cljax.data.dataset import Dataset, load_dataset
 from cljax.data.images import ImageFormat
-from cljax.data.scenarios import make_tasks
+from cljax.data.scenarios import Scenario, make_tasks
 from cljax.data.tasks import DataSpec, Task, describe
 from cljax.errors import UserError
 from cljax.experiment.checkpoints import Checkpoints
@@ -57,6 +57,12 @@ def make_spec(
     )
 
 
+def tasks_of(config: ConfigDict, data: Dataset) -> tuple[list[Task], DataSpec]:
+    scenario = Scenario(**config.scenario.to_dict())
+    tasks, class_names = make_tasks(scenario, data.train, data.test, data.class_names, config.seed)
+    return tasks, make_spec(config, tasks[0], class_names, data.image_format)
+
+
 def options_of(config: ConfigDict) -> Options:
     fields = {"seed": config.seed} | config.train.to_dict() | config.run.to_dict()
     return Options(**{field.name: fields[field.name] for field in dataclasses.fields(Options)})
@@ -99,10 +105,7 @@ def prepare(config: ConfigDict, folder: RunFolder | None = None) -> Experiment:
     stopwatch = Stopwatch()
     with stopwatch.timing("data"):
         data = load_dataset(config.data, wanted_format(config, folder), config.run.resident_mb)
-        tasks, class_names = make_tasks(
-            config.scenario, data.train, data.test, data.class_names, config.seed
-        )
-        spec = make_spec(config, tasks[0], class_names, data.image_format)
+        tasks, spec = tasks_of(config, data)
         programs = make_programs(config, spec, stopwatch)
         # Test images are read after every task, so transform them only once where they fit.
         if sum(task.test.nbytes for task in tasks) <= config.run.resident_mb * 2**20:

@@ -30,7 +30,9 @@ def check_coverage(setup: Setup, trained: PyTree) -> None:
 
     tapped = {path for path, rows in jax.eval_shape(mean_inputs).items() if rows is not None}
     covered = tapped & projector_sizes(trained).keys()
-    matrices = [path for path, leaf in flatten_dict(trained).items() if leaf.ndim > 1]
+    matrices = [
+        path for path, leaf in flatten_dict(trained).items() if leaf.ndim > 1 and path[-1] != "bias"
+    ]
     if names := [layer_name(path) for path in matrices if path[:-1] not in covered]:
         logger.warning(
             "OWM protects only Linen's Dense and plain Conv layers, so %d of the %d weight arrays "

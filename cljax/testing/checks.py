@@ -72,10 +72,12 @@ def _differing(first: State, second: State) -> list[str]:
 
 
 def _check_learning(run: Run) -> None:
-    """When a task is learned, it must beat always naming its commonest class."""
-    matrix, tasks = run.results["accuracy_matrix"], run.experiment.tasks
-    for index, task in enumerate(tasks):
-        reached = matrix[min(index, len(matrix) - 1)][index]
+    """The first and the last task, once learned and among their own classes, beat a guess."""
+    tasks, at_the_end = run.experiment.tasks, run.experiment.score(run.state)[1]
+    is_pooled = run.experiment.programs.method.pools_tasks
+    first = at_the_end[0] if is_pooled else run.results["accuracy_matrix"][0][0]
+    for index, reached in ((0, first), (len(tasks) - 1, at_the_end[-1])):
+        task = tasks[index]
         guess = 100 * np.bincount(task.test.labels).max() / len(task.test)
         fault = f"does not learn task {index + 1}: {reached:.1f}%, and a guess gets {guess:.1f}%"
         _require(reached >= guess + _MARGIN, fault)

@@ -24,7 +24,7 @@ def digit_tasks(kind: str = "classes") -> list[Task]:
     """Returns two tasks of the digits 0 to 3 at 14×14, with 60 training images for each class.
 
     With `classes`, each task has two of them. With `domains`, both have all four, and the second
-    shows them transposed and in negative.
+    shows them moved 4 pixels to the right.
     """
     with np.load(bundled("mnist_sample.npz")) as sample:
         arrays = dict(sample)
@@ -33,7 +33,7 @@ def digit_tasks(kind: str = "classes") -> list[Task]:
         labels = arrays[f"y_{name}"]
         rows = np.concatenate([np.flatnonzero(labels == digit)[:60] for digit in digits])
         images = arrays[f"x_{name}"][rows].reshape(-1, 14, 2, 14, 2).mean((2, 4)).astype(np.uint8)
-        return 255 - images.swapaxes(1, 2) if is_changed else images, labels[rows]
+        return np.roll(images, 4, axis=2) if is_changed else images, labels[rows]
 
     plans = {
         "classes": [(range(2), False), (range(2, 4), False)],

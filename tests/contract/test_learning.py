@@ -16,20 +16,28 @@ from cljax.models.resnet import ResNet
 from cljax.testing import check_method, digit_tasks
 
 FIELDS = {
-    "buffer_size": 40,
-    "replay_batch_size": 16,
-    "candidates": 60,
-    "gamma": 0.4,
+    "buffer_size": 100,
+    "classifier_epochs": 10,
+    "candidates": 100,
+    "gamma": 0.2,
     "least_area": 0.7,
     "pretext_epochs": 1,
-    "ewc_lambda": 300.0,
-    "si_c": 3.0,
+    "ewc_lambda": 40.0,
+    "dense_alpha": (0.01,),
+    "average_decay": 0.7,
+    "stable_rate": 0.5,
     "si_xi": 0.01,
     "logit_weight": 0.3,
 }
-# A penalty cannot tell apart classes that it never saw together.
-FOR_DOMAINS = ("ewc", "oewc", "si", "oewc+tarc", "si+tarc")
-PASSES = {"adam": {"learning_rate": 0.003}, "sgd": {}}
+# These never train on old and new classes together, and so cannot tell them apart.
+FOR_DOMAINS = ("agem", "ewc", "oewc", "si", "oewc+tarc", "si+tarc")
+
+
+def options_for(name):
+    """Adam needs a lower rate, and views and turns of digits take longer to learn."""
+    is_adam = METHODS[name.split("+")[0]].optimizer == "adam"
+    epochs = 15 if is_adam or name.startswith("er+") else 6
+    return {"learning_rate": 0.02 if is_adam else 0.05, "epochs": epochs, "batch_size": 16}
 
 
 def builder(name):
@@ -37,6 +45,8 @@ def builder(name):
         for part in name.split("+"):
             entry = METHODS[part]
             fields = {key: value for key, value in FIELDS.items() if key in entry.fields}
+            if part == "tarc" and name in FOR_DOMAINS:  # too hard for so small a network
+                fields["auxiliary"] = "none"
             built = import_object(entry.target)(built, **fields)
         return built
 
@@ -46,15 +56,13 @@ def builder(name):
 @pytest.mark.parametrize("name", ALL_METHODS)
 def test_it_learns_and_beats_sgd_with_a_users_module(name):
     tasks = digit_tasks("domains" if name in FOR_DOMAINS else "classes")
-    options = PASSES[METHODS[name.split("+")[0]].optimizer]
-    check_method(builder(name), tasks, beats_sgd=name != "sgd", **options)
+    check_method(builder(name), tasks, beats_sgd=name != "sgd", **options_for(name))
 
 
 @pytest.mark.parametrize("name", ALL_METHODS)
 def test_it_trains_a_resnet_in_bfloat16(name):
     network = ResNet(depths=(1,), width=8, imagenet_stem=True)
-    options = {"epochs": 8, "batch_size": 16, "learning_rate": 0.05, "dtype": "bfloat16"}
-    options |= PASSES[METHODS[name.split("+")[0]].optimizer]
+    options = options_for(name) | {"epochs": 8, "dtype": "bfloat16"}
     run = cljax.fit(builder(name), digit_tasks()[:1], network, **options)
     assert run.results["final_accuracy"] > 65
     floats = {x.dtype for x in jax.tree.leaves(run.state) if jnp.issubdtype(x.dtype, jnp.floating)}

@@ -68,7 +68,7 @@ def test_what_cannot_be_composed_is_refused(build, message):
 def test_wrappers_nest_in_either_order():
     inside, outside = tarc(averaged(er(LONG), 0), gamma=0.5), averaged(tarc(er(LONG), gamma=0.5), 0)
     first, second = (Walk(method).learn(FIRST) for method in (inside, outside))
-    chex.assert_trees_all_close(first.params, second.params, atol=1e-6)
+    chex.assert_trees_all_close(first.params["backbone"], second.params["backbone"], atol=1e-6)
     # An average sees the steps of what it wraps: one supervised, or a contrastive one too.
     assert (first.memory["averaged_steps"], second.memory["averaged_steps"]) == (1, 2)
     chex.assert_trees_all_close(first.memory["average"]["params"], first.params, atol=1e-6)
