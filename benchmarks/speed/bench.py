@@ -115,10 +115,7 @@ class Bench:
         return Row("cljax", [run.seconds for run in runs], max(run.peak_mb for run in runs))
 
     def _job(self, config: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-        # A method's bare name is known only to an installed cljax, so name its file.
-        name, colon, benchmark = config.partition(":")
-        path = Path(name).resolve() if name.endswith(".py") else ROOT / "configs" / f"{name}.py"
-        return {"spec": f"{path}{colon}{benchmark}", "overrides": {**fields, **self.overrides}}
+        return {"spec": config, "overrides": {**fields, **self.overrides}}
 
     def _cljax(self, *words: str, **options: Any) -> Measurement:
         return self._measure(self.python, "cljax.main", *words, **options)

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.speed import flops
 from benchmarks.speed.bench import ROOT, Bench
 from benchmarks.speed.report import Comparison
+from cljax.config.catalog import METHODS
 
 Case = Callable[[Bench], Iterator[Comparison]]
 
@@ -85,6 +86,24 @@ def growth(bench: Bench) -> Iterator[Comparison]:
     yield Comparison("ER step after the last task", rows, bench.floor(flops.er_step(work)))
 
 
+def buffers(bench: Bench) -> Iterator[Comparison]:
+    """each replaying step on Split MNIST, with buffers of 200 and of 20,000"""
+    for name, entry in METHODS.items():
+        if not {name, *entry.bases[:1]} & _REPLAYING:
+            continue
+        fields = _ONE_DEVICE | {"train.max_steps": 100 if name == "rrr" else 1000}
+        small, large = (
+            bench.stages(f"{name}:split_mnist", fields | {"method.buffer_size": size})
+            for size in (200, 20_000)
+        )
+        for stage in sorted(small.keys() & {"contrastive", "supervised"}):
+            rows = [
+                dataclasses.replace(small[stage], name="buffer 200"),
+                dataclasses.replace(large[stage], name="buffer 20,000"),
+            ]
+            yield Comparison(f"{entry.title}, {stage} step", rows)
+
+
 def startup(bench: Bench) -> Iterator[Comparison]:
     """cljax --help, and a refused config"""
     yield Comparison("`cljax --help`", [bench.command("--help")])
@@ -112,4 +131,6 @@ def whole(bench: Bench) -> Iterator[Comparison]:
 DEFAULT: dict[str, Case] = {
     case.__name__: case for case in (tarc, er, owm, resnet, growth, startup)
 }
-CASES: dict[str, Case] = DEFAULT | {case.__name__: case for case in (cifar10, steps, whole)}
+CASES: dict[str, Case] = DEFAULT | {
+    case.__name__: case for case in (buffers, cifar10, steps, whole)
+}

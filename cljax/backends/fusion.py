@@ -1,4 +1,4 @@
-"""A hint to XLA's CPU backend."""
+"""Hints to XLA that change no value."""
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,16 @@ def computed_once(values: jax.Array) -> jax.Array:
     `optimization_barrier` before it decides that, but it never repeats a reduction.
     """
     return jax.lax.platform_dependent(values, cpu=_as_reduction, default=lambda values: values)
+
+
+def only_after(key: jax.Array, *values: jax.Array) -> jax.Array:
+    """Returns `key`, which XLA then takes to depend on the floats `values`.
+
+    XLA copies an array that a step both reads and writes, unless the write depends on the read.
+    """
+    total = sum(value.ravel()[0] for value in values)
+    never = (total < 0) & (total > 0)
+    return jax.random.wrap_key_data(jax.random.key_data(key) + never, impl=jax.random.key_impl(key))
 
 
 def _as_reduction(values: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.fusion import computed_once
 from cljax.backends.keys import fast_key
 from cljax.core import PyTree
 
@@ -59,7 +60,8 @@ class Reservoir:
     def sample(self, size: int, key: jax.Array) -> tuple[PyTree, jax.Array]:
         """Draws min(size, capacity) rows without replacement. The mask marks the real ones."""
         slots = _distinct(key, min(size, self.capacity), jnp.minimum(self.offered, self.capacity))
-        return jax.tree.map(lambda held: held[slots], self.rows), slots < self.offered
+        rows = jax.tree.map(lambda held: computed_once(held[slots]), self.rows)
+        return rows, slots < self.offered
 
 
 def _distinct(key: jax.Array, size: int, limit: jax.Array) -> jax.Array:

@@ -118,7 +118,7 @@ def as_linen(module: Any) -> nn.Module:
             features = live(images, **options)
             _MASK.set(None)
             if train:
-                *_, updated = nnx.split(live, nnx.Param, nnx.RngState, ...)
+                updated = nnx.state(live, nnx.Not((nnx.Param, nnx.RngState)))
                 for name, value in named(dict(nnx.to_flat_state(updated))).items():
                     statistics[name].value = jax.tree.map(jnp.asarray, value)
             return features

@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.fusion import only_after
 from cljax.backends.keys import split, standard_key
 from cljax.core import Batch, Method, Metrics, PyTree, Replaceable, Stage, State, Step, unchanged
 from cljax.models.network import Outputs, train_forward, with_heads
@@ -167,6 +168,8 @@ def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None
         state = state.replace(params=optimizer.moved(params, updates), batch_stats=batch_stats)
         if rule.after_step is not None:
             forward = forward_of(params, outputs).replace(updates=updates)
+            # Then a buffer is written after it was read, and in place.
+            after_key = only_after(after_key, metrics["loss"], *jax.tree.leaves(updates)[-1:])
             state = rule.after_step(state, forward, gradients, standard_key(after_key))
         return state, metrics
 

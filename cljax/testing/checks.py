@@ -24,6 +24,12 @@ from cljax.training.loop import Loop, Position, feeder_for
 
 _MARGIN = 5  # points of accuracy
 _REAL_ROWS = 3
+_USUAL: dict[str, Any] = {
+    "network": SmallConvNet(),
+    "epochs": 6,
+    "batch_size": 16,
+    "learning_rate": 0.05,
+}
 
 
 def check_method(
@@ -44,8 +50,7 @@ def check_method(
       beats_sgd: whether to ask for 5 points more than SGD gets with the same options.
       **options: for `cljax.fit`, such as `network`, `optimizer` and `dtype`.
     """
-    usual = {"network": SmallConvNet(), "epochs": 6, "batch_size": 16, "learning_rate": 0.05}
-    tasks, options, setups = tasks or digit_tasks(), usual | options, []
+    tasks, options, setups = tasks or digit_tasks(), _USUAL | options, []
 
     def build(setup: Setup) -> Method:
         setups.append(setup)
@@ -100,8 +105,9 @@ def _check_masks(experiment: Experiment) -> None:
         window.rows[:, _REAL_ROWS:] = -1  # padding shows the task's first image
         window.images[0] = np.random.default_rng(filler).integers(0, 256, window.images.shape[1:])
         window.labels[:, _REAL_ROWS:], window.ids[:, _REAL_ROWS:] = classes[-filler], filler
+        state, window = to_devices((to_host(state), window), programs.mesh)
         # Several steps, because a full reservoir may turn all of one batch away.
-        return programs.chunk(stage, *to_devices((to_host(state), window), programs.mesh), 0, 4)[0]
+        return programs.chunk(stage, state, window, 0, 4)[0]
 
     for index, task in enumerate(tasks[:2]):
         schedules = loop.schedules(task, index)

@@ -17,6 +17,13 @@ def test_mean_accuracies():
     assert metrics.average_incremental_accuracy(MATRIX) == pytest.approx((90 + 90.5 + 245 / 3) / 3)
 
 
+def test_pooled_accuracies_weigh_tasks_by_their_test_images():
+    assert metrics.pooled_accuracies([[90, 0], [60, 100]], [300, 100]) == {
+        "pooled_accuracy": 70,
+        "average_incremental_pooled_accuracy": 80,
+    }
+
+
 def test_forgetting_leaves_the_last_row_out_of_the_best():
     assert metrics.forgetting([[60, 0], [70, 90]]) == -10
 

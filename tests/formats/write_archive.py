@@ -21,12 +21,12 @@ import cljax
 from cljax.errors import Interrupted
 from cljax.io.storage import FORMAT_VERSION
 
-METHODS = "er+tarc", "owm+s2c2il"
+METHODS = {"er+tarc": {"model.frozen": ("backbone.dense0",)}, "owm+s2c2il": {}}
 
 
 def write_run(method):
     """A run that is stopped in its second task, and the same run finished."""
-    config = comparable_config(method, "digits.npz", {"model.hidden": (8, 8)})
+    config = comparable_config(method, "digits.npz", {"model.hidden": (8, 8)} | METHODS[method])
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         signal_after_save(1, signal.SIGTERM, patch.setattr)
         cljax.train(config, f"stopped/{method}")

@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+from by_hand import SETUP
 from support import tiny_config
 
 import cljax
 from cljax.memory.class_statistics import ClassStatistics
 from cljax.memory.held_out import HeldOut
-from cljax.methods.analytic import choose_settings
+from cljax.methods.analytic import analytic, choose_settings
 
 add, solve = jax.jit(ClassStatistics.add, static_argnames="sign"), jax.jit(ClassStatistics.solve)
 
@@ -86,3 +87,25 @@ def test_patch_features_come_from_the_first_task_and_later_order_does_not_matter
     np.testing.assert_allclose(
         first["weights"], second["weights"], atol=1e-3 * first["weights"].max()
     )
+
+
+def test_the_state_grows_by_a_few_rows_for_each_of_many_classes():
+    def size(classes):
+        setup = SETUP.replace(num_classes=classes, is_pretrained=True)
+        state = jax.eval_shape(analytic(setup).init, jax.random.key(0))
+        return sum(leaf.size for leaf in jax.tree.leaves(state))
+
+    row = 6  # the features' width
+    assert size(200) - size(100) > 100 * 25 * row
+    assert size(5000) - size(1000) < 4000 * 3 * row
+
+
+def test_of_too_many_held_out_rows_those_of_highest_priority_are_scored():
+    features, labels = clusters([4] * 6)
+    priorities = np.random.default_rng(0).permutation(24).astype(np.int32) + 1
+    held = HeldOut.empty(6, 2, 10).add(features, labels, np.ones(24, bool), priorities)
+    rows, own, mask = held.rows(np.full(6, 4.0), most=3)
+    best_of_each = 4 * np.arange(6) + priorities.reshape(6, 4).argmax(axis=1)
+    expected = sorted(best_of_each, key=priorities.__getitem__, reverse=True)[:3]
+    np.testing.assert_array_equal(rows, features[expected])
+    assert own.tolist() == labels[expected].tolist() and mask.all()

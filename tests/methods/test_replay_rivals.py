@@ -15,6 +15,7 @@ from scipy.special import expit, log_softmax, softmax
 from cljax.memory.herding import UNRANKED, herding_ranks
 from cljax.methods import co2l
 from cljax.methods.agem import agem
+from cljax.methods.cls_er import cls_er
 from cljax.methods.der import der, derpp
 from cljax.methods.er import er
 from cljax.methods.er_ace import er_ace
@@ -49,6 +50,27 @@ def test_der_replays_the_logits_that_an_image_had_when_it_was_stored(method, lab
         return hand.plain_loss(SECOND)(params) + past
 
     assert_moved(before, after, gradient(loss, before.params))
+
+
+def test_cls_er_follows_the_surer_average_and_predicts_with_the_stable_one():
+    walk = Walk(cls_er(SETUP, 8, 8, 0.7, average_decay=0.6, plastic_rate=1.0, stable_rate=0.0))
+    stable = hand.on_host(walk.state.params)
+    trained = hand.on_host(walk.learn(FIRST).params)
+    plastic = jax.tree.map(lambda old, new: (old + new) / 2, stable, trained)
+    before, after = walk.enter(NEW), walk.step(SECOND)
+    fast, slow = (hand.logits(params, PAST_IMAGES) for params in (plastic, stable))
+    stable_is_surer = (softmax(slow, axis=1) > softmax(fast, axis=1))[range(5), PAST_LABELS]
+    assert 0 < stable_is_surer.sum() < 5
+
+    def loss(params):
+        now = hand.logits(params, np.concatenate([IMAGES, PAST_IMAGES]))
+        drift = np.mean((now[5:] - np.where(stable_is_surer[:, None], slow, fast)) ** 2)
+        return hand.cross_entropy(now, [*LABELS, *PAST_LABELS]) + 0.7 * drift
+
+    assert_moved(before, after, gradient(loss, before.params))
+    moved = 0.6 * hand.flat(plastic) + 0.4 * hand.flat(after.params)
+    np.testing.assert_allclose(hand.flat(after.memory["plastic"].params), moved, atol=1e-6)
+    np.testing.assert_allclose(walk.method.predict(after, PAST_IMAGES), slow, atol=1e-5)
 
 
 def test_er_ace_scores_new_images_among_their_own_classes():

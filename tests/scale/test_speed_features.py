@@ -1,6 +1,7 @@
 """What the speed rests on, without timing anything."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -98,3 +99,13 @@ def test_the_command_keeps_what_it_compiles(digits, tmp_path):
         check=True,
     )
     assert list((tmp_path / "compiled").iterdir())
+
+
+@pytest.mark.parametrize("method", ["er", "derpp", "cls_er", "icarl", "er+tarc_plus"])
+def test_no_step_copies_the_buffer(digits, method):
+    experiment = prepare(tiny_config(method, digits, {"method.buffer_size": 777}))
+    programs, tasks = experiment.programs, experiment.training_tasks
+    loop = Loop(programs, experiment.options, tasks, programs.init())
+    for stage in {chunk.stage_name for chunk in loop.learn(tasks[0], Position())}:
+        results = re.findall(r"= \w+\[777\b\S* ([\w-]+)\(", programs.compiled[stage].as_text())
+        assert "parameter" in results and "copy" not in results
