@@ -28,4 +28,4 @@ def anchor(setup, strength=0.01):
 
 
 def get_config(benchmark=""):
-    return cljax.make_config(f"{__file__}:anchor", benchmark, strength=0.01)
+    return cljax.make_config(anchor, benchmark)

@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.speed import flops
 from benchmarks.speed.bench import ROOT, Bench
 from benchmarks.speed.report import Comparison
-from cljax.config.catalog import METHODS
+from cljax.config.catalog import METHODS, used_fields
 
 Case = Callable[[Bench], Iterator[Comparison]]
 
@@ -89,7 +89,7 @@ def growth(bench: Bench) -> Iterator[Comparison]:
 def buffers(bench: Bench) -> Iterator[Comparison]:
     """each replaying step on Split MNIST, with buffers of 200 and of 20,000"""
     for name, entry in METHODS.items():
-        if not {name, *entry.bases[:1]} & _REPLAYING:
+        if "method.buffer_size" not in used_fields(name):
             continue
         fields = _ONE_DEVICE | {"train.max_steps": 100 if name == "rrr" else 1000}
         small, large = (

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from by_hand import SETUP
 from flax import nnx
 from saves import signal_after_save
 from support import leaves
@@ -170,3 +171,16 @@ SOUND = IMAGES, LABELS
 def test_a_mistake_is_named(call, message):
     with pytest.raises(UserError, match=message):
         call()
+
+
+def test_the_manuals_examples_run():
+    def examples(page):
+        text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+        return re.findall(r"```python\n(.*?)```", text, re.S)
+
+    names = {}
+    exec(examples("fit.md")[0], names)
+    assert names["run"].results["final_accuracy"] > 60
+    exec("\n".join(examples("own-method.md")), names)
+    stages = names["wrapped"](SETUP.replace(epochs=10)).stages(0)
+    assert [stage.name for stage in stages] == ["contrastive", "supervised", "fisher"]
