@@ -110,7 +110,7 @@ class Loader:
 
     def _read_data(self, config: ConfigDict, run: RunFolder) -> Dataset:
         wanted = wanted_format(config, run)
-        key = repr((config.data.to_dict(), wanted))
+        key = repr((config.data.to_dict(), wanted_format(config), wanted.legacy_decoding))
         if key not in self._data:
             self._data.clear()  # one data set in memory at a time
             self._data[key] = load_dataset(config.data, wanted, config.run.resident_mb)

@@ -54,7 +54,7 @@ def as_examples(split: Decoded, class_names: Sequence[str], resident_mb: int) ->
 def load_dataset(
     data: DataRequest | Mapping[str, Any], wanted: ImageFormat, resident_mb: int
 ) -> Dataset:
-    data = data if isinstance(data, DataRequest) else DataRequest.among(data)
+    data = data if isinstance(data, DataRequest) else DataRequest.from_fields(data)
     if not data.source:
         raise UserError("Name your images with --config.data.source=PATH.")
     listed = read_class_list(data.class_list, data.encoding) if data.class_list else []

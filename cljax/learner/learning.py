@@ -159,7 +159,7 @@ def _read_options(
 ) -> ReadOptions:
     """How the first call's data was laid out says nothing about a later call's."""
     fields = {k: v for k, v in settings.data.items() if is_fresh or f"data.{k}" in overrides}
-    return dataclasses.replace(ReadOptions.among(fields), **given)
+    return dataclasses.replace(ReadOptions.from_fields(fields), **given)
 
 
 def _spelled_as(known: Sequence[str], images: Decoded) -> Decoded:

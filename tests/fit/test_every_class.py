@@ -45,7 +45,9 @@ def test_classes_that_a_buffer_lost_are_named(caplog):
 
 
 def test_classes_that_are_never_predicted_are_named(caplog):
-    run = cljax.fit(sgd, [stripes([16, 16]), stripes([16] * 8, 2)], epochs=20, learning_rate=0.1)
+    pair = THREE_PAIRS[0].train.images(), THREE_PAIRS[0].train.labels + 2
+    twins = cljax.task(pair, pair)  # the same images under new names
+    run = cljax.fit(sgd, [THREE_PAIRS[0], twins], epochs=20, learning_rate=0.1)
     assert run.results["accuracy_matrix"][-1] == [0, 100]
     assert "No test image is ever given the classes '0', '1'." in caplog.messages
 

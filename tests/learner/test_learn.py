@@ -169,8 +169,8 @@ def test_the_folder_holds_no_pickle_and_a_newer_or_damaged_one_is_refused(model_
     max(files(model_dir), key=lambda path: path.stat().st_size).write_bytes(b"")
     with pytest.raises(cljax.UserError, match="damaged"):
         cljax.load(model_dir)
-    (model_dir / "model.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(cljax.UserError, match="format version 2"):
+    (model_dir / "model.json").write_text(json.dumps(manifest | {"format_version": 99}))
+    with pytest.raises(cljax.UserError, match="format version 99"):
         cljax.load(model_dir)
 
 
@@ -195,7 +195,7 @@ def test_a_trained_method_starts_from_pretrained_weights(from_hub, photos, tmp_p
 
 
 @pytest.mark.usefixtures("optimised")
-def test_the_walk_through_in_the_docs(from_hub, tmp_path, monkeypatch, capsys):
+def test_the_walk_through_in_the_docs(from_hub, optimised, tmp_path, monkeypatch, capsys):
     from_hub("timm/resnet50.a1_in1k")
     page = (ROOT / "docs/your-images.md").read_text(encoding="utf-8")
     export, *commands = re.search(r"```sh\n(.*?)```", page, re.S)[1].splitlines()

@@ -94,7 +94,7 @@ def test_evaluate_says_what_it_scored_even_if_it_cannot_write(model_dir, tmp_pat
     assert f"Scored:  {tmp_path / 'data/train'}\n" in output.out
     for warning in "split: test.", "'Mjölk' and 'mjölk'", "another place with --picture":
         assert warning in output.err
-    picture = "--picture", tmp_path / "absent/a.png"
+    picture = "--picture", tmp_path / "absent/too/a.png"
     output = run(capsys, "evaluate", model_dir, tmp_path / "data", *picture, code=2)
     assert "No such file or directory" in output.err
 

@@ -3,6 +3,7 @@
 Every buffer is larger than what it was offered, so a replay batch is all of it.
 """
 
+import dataclasses
 import sys
 
 import by_hand as hand
@@ -57,6 +58,9 @@ def test_cls_er_follows_the_surer_average_and_predicts_with_the_stable_one():
     stable = hand.on_host(walk.state.params)
     trained = hand.on_host(walk.learn(FIRST).params)
     plastic = jax.tree.map(lambda old, new: (old + new) / 2, stable, trained)
+    stable["heads_class"]["dense"]["bias"][0] += 1  # so that it is the surer one of class 0
+    teacher = dataclasses.replace(walk.state.memory["stable"], params=stable)
+    walk.state = walk.state.with_memory(stable=teacher)
     before, after = walk.enter(NEW), walk.step(SECOND)
     fast, slow = (hand.logits(params, PAST_IMAGES) for params in (plastic, stable))
     stable_is_surer = (softmax(slow, axis=1) > softmax(fast, axis=1))[range(5), PAST_LABELS]

@@ -47,7 +47,7 @@ class ReadOptions:
             raise unknown("encoding", self.encoding, ("mac_roman", "cp1250", "gbk")) from error
 
     @classmethod
-    def among(cls, fields: Mapping[str, Any]) -> Self:
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
         """Takes its own from `fields`, and leaves the others."""
         return cls(**{f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields})
 
@@ -81,5 +81,5 @@ def note_assumed_encoding(source: Path, text: str) -> None:
         logger.warning(
             f"%s is not Unicode, and is read as Windows-1252, which gives %r.\n"
             f"If that is wrong, name its encoding, such as mac_roman, with {flag('encoding')}.",
-            *(source, odd[-60:]),
+            *(bytes(source).decode(errors="backslashreplace"), odd[-60:]),
         )
