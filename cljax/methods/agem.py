@@ -5,14 +5,8 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
-from cljax.config.benchmarks import (
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    BatchSize,
-    BufferSize,
-    declare,
-)
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, declare
 from cljax.core import PyTree, State
 from cljax.models.network import train_forward
 from cljax.objectives import cross_entropy

@@ -10,17 +10,8 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import (
-    MNIST,
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    Positive,
-    Rates,
-    Weight,
-    between,
-    declare,
-)
+from cljax.config.benchmarks import MNIST, RIVAL_RATES
+from cljax.config.declaring import Positive, Rates, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.class_statistics import ClassStatistics

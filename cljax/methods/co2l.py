@@ -5,17 +5,8 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
-from cljax.config.benchmarks import (
-    MNIST,
-)
-from cljax.config.declaring import (
-    BatchSize,
-    BufferSize,
-    Positive,
-    Share,
-    Weight,
-    declare,
-)
+from cljax.config.benchmarks import MNIST
+from cljax.config.declaring import BatchSize, BufferSize, Positive, Share, Weight, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import contrastive_view, to_float
 from cljax.objectives.distillation import asymmetric_supcon_loss, relation_distillation

@@ -4,17 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
-from cljax.config.benchmarks import (
-    DOMAIN_IL,
-    PHOTOS,
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    BatchSize,
-    BufferSize,
-    Weight,
-    declare,
-)
+from cljax.config.benchmarks import DOMAIN_IL, PHOTOS, RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, Weight, declare
 from cljax.core import State
 from cljax.objectives import cross_entropy, masked_mean
 from cljax.steps.replay import replay_rule

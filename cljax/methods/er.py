@@ -6,10 +6,7 @@ from cljax.steps.setup import Setup
 from cljax.steps.supervised import Supervised, supervised
 
 
-@declare(
-    "ER",
-    "experience replay from a reservoir",
-)
+@declare("ER", "experience replay from a reservoir")
 def er(
     setup: Setup,
     buffer_size: BufferSize = 200,

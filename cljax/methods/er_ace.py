@@ -3,14 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import (
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    BatchSize,
-    BufferSize,
-    declare,
-)
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, declare
 from cljax.core import State
 from cljax.objectives.classification import cross_entropy, restrict
 from cljax.steps.replay import replay_rule

@@ -4,13 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cljax.config.benchmarks import (
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    Weight,
-    declare,
-)
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import Weight, declare
 from cljax.core import PyTree, State
 from cljax.steps.fisher import fisher_rule
 from cljax.steps.setup import Setup

@@ -3,13 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import (
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    Positive,
-    declare,
-)
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import Positive, declare
 from cljax.core import Batch, Method, State
 from cljax.methods.sgd import sgd
 from cljax.objectives.classification import restrict

@@ -7,15 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cljax.config.benchmarks import (
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    BatchSize,
-    BufferSize,
-    between,
-    declare,
-)
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, between, declare
 from cljax.core import Method, PyTree, State
 from cljax.memory import Reservoir
 from cljax.memory.herding import UNRANKED, herding_ranks

@@ -2,14 +2,8 @@
 
 import jax
 
-from cljax.config.benchmarks import (
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    Positive,
-    Weight,
-    declare,
-)
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import Positive, Weight, declare
 from cljax.core import PyTree, State
 from cljax.objectives.classification import cross_entropy, restrict
 from cljax.objectives.distillation import logit_distillation

@@ -5,11 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
-from cljax.config.declaring import (
-    Positive,
-    Weight,
-    declare,
-)
+from cljax.config.declaring import Positive, Weight, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
 from cljax.objectives.classification import cross_entropy, restrict

@@ -5,17 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import (
-    MNIST,
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    BatchSize,
-    BufferSize,
-    BufferUpdate,
-    Weight,
-    declare,
-)
+from cljax.config.benchmarks import MNIST, RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, BufferUpdate, Weight, declare
 from cljax.core import PyTree, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError

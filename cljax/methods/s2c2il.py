@@ -7,17 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import fast_key, split
-from cljax.config.benchmarks import (
-    MNIST,
-    NARROW,
-    PHOTOS,
-)
-from cljax.config.declaring import (
-    Positive,
-    Weight,
-    between,
-    declare,
-)
+from cljax.config.benchmarks import MNIST, NARROW, PHOTOS
+from cljax.config.declaring import Positive, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.errors import UserError

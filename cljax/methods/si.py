@@ -4,14 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cljax.config.benchmarks import (
-    RIVAL_RATES,
-)
-from cljax.config.declaring import (
-    Positive,
-    Weight,
-    declare,
-)
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import Positive, Weight, declare
 from cljax.core import PyTree, State
 from cljax.objectives import quadratic_penalty
 from cljax.steps.setup import Setup

@@ -3,10 +3,7 @@
 import jax
 import optax
 
-from cljax.config.declaring import (
-    Positive,
-    declare,
-)
+from cljax.config.declaring import Positive, declare
 from cljax.core import Batch, Method, Stage, State
 from cljax.steps.contrastive import contrastive_step, with_projection_head
 from cljax.steps.features import LinearClassifier, features_of

@@ -6,17 +6,8 @@ import math
 import jax
 import optax
 
-from cljax.config.benchmarks import (
-    DOMAIN_IL,
-)
-from cljax.config.declaring import (
-    AuxiliaryLoss,
-    ContrastiveLoss,
-    Positive,
-    Share,
-    Weight,
-    declare,
-)
+from cljax.config.benchmarks import DOMAIN_IL
+from cljax.config.declaring import AuxiliaryLoss, ContrastiveLoss, Positive, Share, Weight, declare
 from cljax.core import Method, Stage, State, Step
 from cljax.errors import UserError
 from cljax.steps.auxiliaries import with_auxiliary
