@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
+from cljax.config.benchmarks import MNIST
 from cljax.config.declaring import BatchSize, BufferSize, Fraction, Share, Weight, declare
 from cljax.core import PyTree, State
 from cljax.data.augment import to_float
@@ -14,8 +15,11 @@ from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Rule, Supervised, mean_cross_entropy, supervised
 from cljax.steps.teacher import Teacher
 
+# On runs this short the paper's averages lag far behind. Chosen on validation data.
+_PRESETS = {MNIST: {"method.average_decay": 0.99, "method.plastic_rate": 1.0}}
 
-@declare("CLS-ER", "replay towards a plastic and a stable average of the weights")
+
+@declare("CLS-ER", "replay towards a plastic and a stable average of the weights", presets=_PRESETS)
 def cls_er(
     setup: Setup,
     buffer_size: BufferSize = 200,

@@ -27,6 +27,9 @@ def add_batch(state: State, name: str, batch: Batch, key: jax.Array, **given: ja
     return state.with_memory(**{name: buffer.add(rows, key, batch.mask)})
 
 
+offer = add_batch  # its earlier name
+
+
 def filling_stage(name: str) -> Stage:
     """Returns a pass that offers all of the task to `state.memory[name]`, and trains nothing."""
 
