@@ -9,12 +9,14 @@ counts. The efficiency is an estimate from the three rates below, which are assu
 
 import argparse
 from collections.abc import Iterator
+from unittest import mock
 
 import jax
 import numpy as np
 
 import cljax
 from benchmarks.collectives import Collective, collectives
+from cljax.backends import convolution
 from cljax.config import resolve
 from cljax.core import Stage
 from cljax.data.tasks import DataSpec
@@ -49,7 +51,9 @@ def compiled_steps(
     inputs = state, window, array(np.uint32), array(np.int32), array(np.int32)
     program = jax.jit(run_chunk, static_argnums=0, out_shardings=replicated(mesh))
     for stage in method.stages(0):
-        with jax.set_mesh(mesh):
+        # Only a CPU takes Winograd's path, whose kernel gradients are four times as large.
+        plain = mock.patch.object(convolution, "_suits_winograd", lambda *_: False)
+        with jax.set_mesh(mesh), plain:
             compiled = program.lower(stage, *inputs).compile()
         yield stage, config.train.batch_size, compiled
 
