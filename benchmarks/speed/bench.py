@@ -80,6 +80,16 @@ class Bench:
             rows[stage] = _row("cljax", scaled, answer, steps)
         return rows
 
+    def in_turn(self, config: str, variants: Mapping[str, dict[str, Any]]) -> dict[str, list[Row]]:
+        """Returns, for each stage, a row with the time of a step for each named set of fields."""
+        fields = [self.overrides | own for own in variants.values()]
+        job = {"spec": config, "variants": fields, "rounds": 8 * self.repeats}
+        answer = self._ask(self.python, "ours", "in_turn", **job)
+        return {
+            stage: [Row(*pair, answer["peak_mb"]) for pair in zip(variants, times, strict=True)]
+            for stage, times in answer["seconds"].items()
+        }
+
     def peer(
         self, name: str, peer: str, work: Work, *, scale: float = 1, repeats: int = 0
     ) -> list[Row]:

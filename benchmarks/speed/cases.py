@@ -88,20 +88,12 @@ def growth(bench: Bench) -> Iterator[Comparison]:
 
 def buffers(bench: Bench) -> Iterator[Comparison]:
     """each replaying step on Split MNIST, with buffers of 200 and of 20,000"""
+    sizes = {f"buffer {n:,}": _ONE_DEVICE | {"method.buffer_size": n} for n in (200, 20_000)}
     for name, entry in METHODS.items():
-        if "method.buffer_size" not in used_fields(name):
-            continue
-        fields = _ONE_DEVICE | {"train.max_steps": 100 if name == "rrr" else 1000}
-        small, large = (
-            bench.stages(f"{name}:split_mnist", fields | {"method.buffer_size": size})
-            for size in (200, 20_000)
-        )
-        for stage in sorted(small.keys() & {"contrastive", "supervised"}):
-            rows = [
-                dataclasses.replace(small[stage], name="buffer 200"),
-                dataclasses.replace(large[stage], name="buffer 20,000"),
-            ]
-            yield Comparison(f"{entry.title}, {stage} step", rows)
+        if "method.buffer_size" in used_fields(name):
+            for stage, rows in bench.in_turn(f"{name}:split_mnist", sizes).items():
+                if stage in ("contrastive", "supervised"):
+                    yield Comparison(f"{entry.title}, {stage} step", rows)
 
 
 def startup(bench: Bench) -> Iterator[Comparison]:

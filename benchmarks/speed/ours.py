@@ -1,9 +1,11 @@
 """The worker that times cljax, through the loop that `cljax train` uses."""
 
 import collections
+import itertools
 import os
 import platform
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from benchmarks.speed.work import serve
 from cljax.backends.allocator import keep_freed_memory
 
 _COMPILATION_EVENT = "/jax/core/compile/backend_compile_duration"
+_STEPS_A_TURN = 50
 
 
 def describe() -> dict[str, Any]:
@@ -76,6 +79,42 @@ def learn(spec: str, overrides: dict[str, Any], repeats: int, every_task: bool) 
     }
 
 
+def in_turn(spec: str, variants: list[dict[str, Any]], rounds: int) -> dict[str, Any]:
+    """After the first task, times the same few steps under each of `variants`, again and again.
+
+    They take turns within one process, so a machine whose speed drifts slows all alike.
+
+    Returns:
+      For each stage and variant, the seconds of a step in each round.
+    """
+    from cljax.config import load_config, resolve
+    from cljax.experiment.preparing import prepare
+    from cljax.training.loop import Loop, Position, feeder_for
+
+    def samples(overrides: dict[str, Any]) -> Iterator[dict[str, float]]:
+        experiment = prepare(resolve(load_config(spec, overrides)))
+        programs, options, tasks = (
+            experiment.programs,
+            experiment.options,
+            experiment.training_tasks,
+        )
+        loop = Loop(programs, options, tasks, programs.init())
+        collections.deque(loop.learn(tasks[0], Position()), maxlen=0)
+        feeder, state = feeder_for(options, tasks, programs.mesh), loop.state
+        windows = [(s.stage, next(feeder.windows(s, 0))[1]) for s in loop.schedules(tasks[0], 0)]
+        while True:
+            seconds = {}
+            for stage, window in windows:
+                began = time.perf_counter()
+                state, *_ = programs.chunk(stage, state, window, 0, _STEPS_A_TURN)
+                seconds[stage.name] = (time.perf_counter() - began) / _STEPS_A_TURN
+            yield seconds
+
+    timed = list(itertools.islice(zip(*map(samples, variants), strict=True), 1, rounds + 1))
+    by_variant = list(zip(*timed, strict=True))
+    return {"seconds": {n: [[each[n] for each in one] for one in by_variant] for n in timed[0][0]}}
+
+
 if __name__ == "__main__":
     keep_freed_memory()  # as the command line does
-    serve(describe, learn)
+    serve(describe, learn, in_turn)
