@@ -17,8 +17,9 @@ $(INSTALLED): pyproject.toml
 run: install
 	$(BIN)/python -m cljax.main --config configs/tarc.py
 
+# Three on two cores, because some tests wait for other processes.
 test: install
-	$(BIN)/python -m pytest -q --numprocesses 2
+	$(BIN)/python -m pytest -q --numprocesses 3
 
 lint: install
 	$(BIN)/ruff check .

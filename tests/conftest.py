@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -16,6 +17,8 @@ _FLAGS = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # later ones lack this flag, and abort on it
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
+# Tracing makes millions of short-lived objects, and each full collection walks JAX's caches too.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(scope="session", autouse=True)

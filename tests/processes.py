@@ -21,6 +21,7 @@ _CONTEXT.set_forkserver_preload(["cljax.experiment.run", "matplotlib.figure", "p
 
 def _set_up(devices, environment):
     gc.freeze()  # a collection would copy all the pages that are shared with the server
+    gc.set_threshold(100_000, 20, 100)  # as in conftest.py
     os.environ.update(environment)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)

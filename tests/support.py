@@ -12,9 +12,10 @@ from cljax.core import Batch
 from cljax.data.sources import bundled
 
 # Every built-in method. A wrapper is "base+wrapper", over its default base and the papers' others.
-ALL_METHODS = [
+EACH_METHOD = [
     f"{entry.bases[0]}+{name}" if entry.bases else name for name, entry in METHODS.items()
-] + ["oewc+tarc", "si+tarc"]
+]
+ALL_METHODS = [*EACH_METHOD, "oewc+tarc", "si+tarc"]
 OTHER_COMBINATIONS = [
     f"{base}+{name}"
     for name, entry in METHODS.items()

@@ -8,7 +8,7 @@ import processes
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from saves import assert_equal_up_to_rounding, comparable_config
-from support import ALL_METHODS, leaves, tiny_config
+from support import EACH_METHOD, leaves, tiny_config
 
 from benchmarks.collectives import collectives
 from cljax.experiment.preparing import prepare
@@ -18,7 +18,7 @@ from cljax.training.loop import Loop, Position
 # Sizes that no other axis has, so that an exchanged array gives itself away by its shape.
 BUFFER_ROWS, TASK_ROWS = 23, 54
 
-VARIANTS = {name: (name, {}) for name in ALL_METHODS} | {
+VARIANTS = {name: (name, {}) for name in EACH_METHOD} | {
     "uneven batch": ("er", {"train.batch_size": 6, "method.replay_batch_size": 3}),
     "uneven batch, streamed": ("sgd", {"train.batch_size": 6, "run.resident_mb": 0}),
 }

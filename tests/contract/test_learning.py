@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ALL_METHODS
+from support import ALL_METHODS, EACH_METHOD
 
 import cljax
 from cljax.config.catalog import METHODS
@@ -59,7 +59,7 @@ def test_it_learns_and_beats_sgd_with_a_users_module(name):
     check_method(builder(name), tasks, beats_sgd=name != "sgd", **options_for(name))
 
 
-@pytest.mark.parametrize("name", ALL_METHODS)
+@pytest.mark.parametrize("name", EACH_METHOD)
 def test_it_trains_a_resnet_in_bfloat16(name):
     network = ResNet(depths=(1,), width=8, imagenet_stem=True)
     options = options_for(name) | {"epochs": 8, "dtype": "bfloat16"}
