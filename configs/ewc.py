@@ -2,7 +2,12 @@
 
     python -m cljax.main --config configs/ewc.py[:BENCHMARK]
 
-docs/configs.md lists the fields, and docs/results.md the accuracies and times to expect.
+On the bundled sample (five rotations) it ends at 61.5% with seed 0, in well under a minute on one
+core of an AMD EPYC. The settings that matter most, as they are on the sample:
+
+    --config.train.epochs=5
+    --config.train.learning_rate=0.1
+    --config.method.ewc_lambda=0.7
 """
 
 from ml_collections import ConfigDict

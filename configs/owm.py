@@ -2,7 +2,13 @@
 
     python -m cljax.main --config configs/owm.py[:BENCHMARK]
 
-docs/configs.md lists the fields, and docs/results.md the accuracies and times to expect.
+docs/results.md has its accuracy and time on the bundled sample and on the benchmarks. The settings
+that matter most, as they are on the sample:
+
+    --config.train.epochs=3
+    --config.train.learning_rate=0.02
+    --config.method.smoothing=False
+    --config.method.momentum=0.9
 """
 
 from ml_collections import ConfigDict
