@@ -2,6 +2,7 @@ PYTHON ?= python3
 # For a GPU or a TPU: make run EXTRAS=dev,cuda12 (or dev,tpu)
 EXTRAS ?= dev
 BIN := .venv/bin
+INSTALL ?= $(BIN)/python -m pip install
 INSTALLED := .venv/installed-$(EXTRAS)
 PEERS := .venv-peers
 
@@ -11,7 +12,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(INSTALL) --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
 run: install
