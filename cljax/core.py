@@ -76,6 +76,11 @@ class Batch(Replaceable):
     epochs: Any = None
     auxiliary: Any = dataclasses.field(default=None, metadata={"static": True})
 
+    @property
+    def step(self) -> jax.Array:
+        """int32 [], counted from 0 within the stage."""
+        return (self.progress * (1 if self.steps is None else self.steps)).round().astype(int)
+
 
 Step = Callable[[State, Batch, jax.Array], tuple[State, Metrics]]
 Hook = Callable[[State, jax.Array], State]
@@ -93,6 +98,7 @@ class Stage(Replaceable):
       end: likewise, after the last step.
       diagnostics: `state -> scalar metrics` that cost too much to take at every step.
       start: where in the first pass to begin. Stages use it to share one pass over a stream.
+      steps: above 0, the length in steps, for a stage that trains on its memory, not the task.
     """
 
     name: str
@@ -102,6 +108,7 @@ class Stage(Replaceable):
     end: Hook | None = None
     diagnostics: Callable[[State], Metrics] | None = None
     start: float = 0.0
+    steps: int = 0
 
 
 def unchanged(state: State) -> State:

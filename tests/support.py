@@ -38,6 +38,7 @@ _TINY = {
     "method.smoothing_epochs": 1,
     "method.filters": 8,
     "method.candidates": 30,
+    "method.features": 40,
     "method.classifier_epochs": 1,
     "run.log_steps": 4,
 }

@@ -14,12 +14,12 @@ from cljax.analysis.backbone import Backbone
 from cljax.backends.randomness import generator
 from cljax.config.checks import identity, resolve
 from cljax.core import State
-from cljax.data.dataset import Dataset, load_dataset
+from cljax.data.dataset import Dataset
 from cljax.data.examples import Examples, concatenate
 from cljax.data.tasks import DataSpec, Task
 from cljax.errors import CljaxError, UserError, first_line
 from cljax.experiment.checkpoints import Checkpoints, load_state
-from cljax.experiment.preparing import make_programs, tasks_of, wanted_format
+from cljax.experiment.preparing import dataset_of, make_programs, tasks_of, wanted_format
 from cljax.experiment.run_folder import RunFolder
 from cljax.io.storage import read_json
 from cljax.training.devices import to_host
@@ -110,10 +110,11 @@ class Loader:
 
     def _read_data(self, config: ConfigDict, run: RunFolder) -> Dataset:
         wanted = wanted_format(config, run)
-        key = repr((config.data.to_dict(), wanted_format(config), wanted.legacy_decoding))
+        fields = config.data.to_dict(), config.scenario.kind == "domains"
+        key = repr((fields, wanted_format(config), wanted.legacy_decoding))
         if key not in self._data:
             self._data.clear()  # one data set in memory at a time
-            self._data[key] = load_dataset(config.data, wanted, config.run.resident_mb)
+            self._data[key] = dataset_of(config, wanted)
         return self._data[key]
 
     def _compile(self, config: ConfigDict, spec: DataSpec) -> tuple[Programs, Backbone]:

@@ -29,8 +29,21 @@ BENCHMARKS: dict[str, Benchmark] = {
     "mnist360": Benchmark("General-IL, one stream of turning digits", "mnist", "mnist360", 1),
     "cifar10": Benchmark("Class-IL, 5 tasks of 2 classes", "cifar10", "split", 5),
     "cifar10_small": Benchmark("cifar10 with a narrow network, for CPUs", "cifar10", "split", 5),
+    "cifar10_online": Benchmark(
+        "cifar10 in one pass, in batches of 10, with a narrow ResNet-18", "cifar10", "split", 5
+    ),
     "svhn": Benchmark("Class-IL, 5 tasks of 2 digits", "svhn", "split", 5),
     "cifar100": Benchmark("Class-IL, 5 tasks of 20 classes", "cifar100", "split", 5),
+    "cifar100_online": Benchmark(
+        "as cifar10_online, with 10 tasks of 10 classes", "cifar100", "split", 10
+    ),
+    "cifar100_b0": Benchmark(
+        "Class-IL, 10 tasks of 10 classes in PyCIL's order",
+        "cifar100",
+        "split",
+        10,
+        {"scenario.order_seed": 1993},
+    ),
     "stl10": Benchmark("Class-IL, 5 tasks of 2 classes, 96×96", "stl10", "split", 5),
     "tiny_imagenet": Benchmark(
         "Class-IL, 10 tasks of 20 classes, 64×64", "tiny_imagenet", "split", 10
@@ -53,7 +66,8 @@ BENCHMARKS: dict[str, Benchmark] = {
 
 DOMAIN_IL = ("sample", "rot_mnist", "perm_mnist")
 MNIST = (*DOMAIN_IL, "split_mnist", "disjoint_mnist", "mnist360")
-PHOTOS = ("cifar10", "svhn", "cifar100", "stl10", "tiny_imagenet", "imagenet100")
+ONLINE = ("cifar10_online", "cifar100_online")
+PHOTOS = ("cifar10", "svhn", "cifar100", "cifar100_b0", "stl10", "tiny_imagenet", "imagenet100")
 
 # The networks and budgets of the OWM paper.
 CONVNET = {
@@ -89,6 +103,16 @@ ER_BUDGETS: dict[Any, dict[str, Any]] = {
         "model.standardize": True,
         "train.augment": True,
         "train.epochs": 50.0,
+    },
+    ONLINE: {
+        "model.name": "resnet18",
+        "model.width": 20,
+        "model.standardize": True,
+        "train.augment": True,
+        "train.batch_size": 10,
+        "method.buffer_size": 1000,
+        "method.replay_batch_size": 10,
+        "run.eval_batch_size": 50,
     },
     "imagenet100": {"model.stem": "imagenet", "run.eval_batch_size": 16},
     "stl10": {"train.epochs": 100.0, "run.eval_batch_size": 32},

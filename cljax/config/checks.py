@@ -16,6 +16,8 @@ from cljax.config.schema import FIELDS, LATER_FIELDS, Field, flatten, is_storabl
 from cljax.errors import UserError, unknown
 from cljax.io.plugins import code_digest
 
+_CLASS_ORDERS = ("scenario.class_order", "scenario.shuffle_classes", "scenario.order_seed")
+
 
 def method_and_base(flat: Mapping[str, Any]) -> tuple[str, str]:
     """The base is empty if the method wraps none."""
@@ -92,22 +94,31 @@ def _check_together(flat: Mapping[str, Any]) -> None:
         raise UserError("train.momentum is for train.optimizer=sgd. Adam has its own; drop it.")
     if flat["model.name"] == "convnet" and not flat["model.channels"]:
         raise UserError("A convnet needs at least one block. Set model.channels.")
+    _check_scenario(flat)
+
+
+def _check_scenario(flat: Mapping[str, Any]) -> None:
     kind, num_tasks = flat["scenario.kind"], flat["scenario.num_tasks"]
     counts = flat["scenario.classes_per_task"]
-    if kind != "split" and (
-        counts or flat["scenario.class_order"] or flat["scenario.shuffle_classes"]
-    ):
+    orders = [path for path in _CLASS_ORDERS if flat[path] != FIELDS[path].default]
+    if kind not in ("split", "blurry") and (counts or orders):
         raise UserError(
             f"A {kind} scenario has no class order and no classes per task. "
             "Drop those fields, or set scenario.kind=split."
         )
+    for path, needed in (("scenario.blur", "blurry"), ("scenario.domain_order", "domains")):
+        if kind != needed and flat[path] != FIELDS[path].default:
+            raise UserError(f"{path} is for scenario.kind={needed}. Set that, or drop it.")
+    if kind == "domains" and (flat["data.class_list"] or flat["data.classes"] in ("top", "leaf")):
+        raise UserError("Domains are read as DOMAIN/CLASS. Drop data.classes and data.class_list.")
     if counts and len(counts) != num_tasks:
         raise UserError(
             f"scenario.classes_per_task lists {len(counts)} tasks, but scenario.num_tasks is "
             f"{num_tasks}. Make them agree."
         )
-    if flat["scenario.class_order"] and flat["scenario.shuffle_classes"]:
-        raise UserError("Set scenario.class_order or scenario.shuffle_classes, not both.")
+    if len(orders) > 1:
+        remedy = " scenario.order_seed=-1 turns that one off." * ("order_seed" in orders[-1])
+        raise UserError(f"Set {orders[0]} or {orders[-1]}, not both.{remedy}")
     passes = {flat["train.epochs"], flat["train.first_epochs"] or 1}
     if kind == "mnist360" and (num_tasks != 1 or passes != {1}):
         raise UserError(
@@ -126,4 +137,6 @@ def without_later_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
     usual = {path: field.default for path, field in LATER_FIELDS.items()}
     if (name := flat.get("method.base") or flat["method.name"]) in METHODS:
         usual["train.optimizer"] = METHODS[name].optimizer
+    if entry := METHODS.get(flat["method.name"]):
+        usual |= {f"method.{key}": entry.fields[key].default for key in entry.later_fields}
     return {k: v for k, v in flat.items() if k not in usual or plain(v) != usual[k]}

@@ -97,7 +97,7 @@ _FIRST_FIELDS: dict[str, Field] = {
     "data.channels": choice(0, 1, 3),
     "data.class_list": text(),
     "data.skip_unreadable": switch(False),
-    "scenario.kind": choice("split", "rotated", "permuted", "mnist360"),
+    "scenario.kind": choice("split", "rotated", "permuted", "mnist360", "domains", "blurry"),
     "scenario.num_tasks": whole(5, most=10_000),
     "scenario.classes_per_task": sizes(),
     "scenario.class_order": Field((), tuple, "class names or indices, such as (3,1,0,2)"),
@@ -150,6 +150,11 @@ LATER_FIELDS: dict[str, Field] = {
     "train.milestones": sizes(),
     "train.warmup_epochs": weight(0.0),
     "train.first_epochs": weight(0.0),
+    "scenario.order_seed": whole(-1, least=-1),
+    "scenario.shots": whole(0, least=0),
+    "scenario.blur": fraction(0.1),
+    "scenario.domain_order": Field((), tuple, "names of domains, such as (amazon,dslr)"),
+    "run.eval_steps": whole(0, least=0),
 }
 FIELDS = _FIRST_FIELDS | LATER_FIELDS
 

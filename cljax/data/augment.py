@@ -60,6 +60,22 @@ def crop_and_flip(images: jax.Array, key: jax.Array, padding: int = 4) -> jax.Ar
     return jnp.where(_per_image(mirrored), cropped[:, :, ::-1], cropped)
 
 
+def cut_and_mix(
+    images: jax.Array, others: jax.Array, area: jax.Array, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """CutMix (Yun et al., 2019): pastes one box of `others` over all the images.
+
+    The box has the share `area` and a random centre. Also returns the share that lies inside.
+    """
+    centre = jax.random.uniform(key, (2,))
+    rows, columns = (
+        jnp.abs((jnp.arange(side) + 0.5) / side - middle) < jnp.sqrt(area) / 2
+        for side, middle in zip(images.shape[1:3], centre, strict=True)
+    )
+    box = rows[:, None] & columns
+    return jnp.where(box[..., None], others, images), box.mean()
+
+
 def resized_crop(images: jax.Array, boxes: jax.Array, mirrored: jax.Array) -> jax.Array:
     """Scales `boxes` [B, 4] of (top, left, height, width) pixels to full size, bilinearly."""
 
@@ -124,10 +140,10 @@ def shift_hue(images: jax.Array, shifts: jax.Array) -> jax.Array:
     return value - chroma * jnp.clip(jnp.minimum(phase, 4 - phase), 0, 1)
 
 
-def distort_colour(images: jax.Array, key: jax.Array) -> jax.Array:
+def distort_colour(images: jax.Array, key: jax.Array, strength: float = 1.0) -> jax.Array:
     """SimCLR's colour jitter with probability 0.8, then greyscale with probability 0.2."""
     draws = jax.random.uniform(key, (6, len(images)))
-    brightness, contrast, saturation = 1 + _JITTER * (2 * draws[:3] - 1)
+    brightness, contrast, saturation = 1 + strength * _JITTER * (2 * draws[:3] - 1)
 
     def blend(image: jax.Array, other: jax.Array | float, factor: jax.Array) -> jax.Array:
         return jnp.clip(other + _per_image(factor) * (image - other), 0, 1)
@@ -135,13 +151,17 @@ def distort_colour(images: jax.Array, key: jax.Array) -> jax.Array:
     jittered = blend(images, 0.0, brightness)
     jittered = blend(jittered, grey(jittered).mean(axis=(1, 2), keepdims=True), contrast)
     jittered = blend(jittered, grey(jittered), saturation)
-    jittered = shift_hue(jittered, _HUE_JITTER * (2 * draws[3] - 1))
+    jittered = shift_hue(jittered, strength * _HUE_JITTER * (2 * draws[3] - 1))
     images = jnp.where(_per_image(draws[4] < _JITTER_PROBABILITY), jittered, images)
     return jnp.where(_per_image(draws[5] < _GREY_PROBABILITY), grey(images), images)
 
 
 def contrastive_view(
-    images: jax.Array, key: jax.Array, least_area: float = _LEAST_AREA, flip: bool = True
+    images: jax.Array,
+    key: jax.Array,
+    least_area: float = _LEAST_AREA,
+    flip: bool = True,
+    jitter: float = 1.0,
 ) -> jax.Array:
     """A random resized crop, a flip and, for RGB, colour distortion, of floats in [0, 1]."""
     crop_key, colour_key = jax.random.split(key)
@@ -149,4 +169,4 @@ def contrastive_view(
     draws = jax.random.uniform(crop_key, (size, 3 + 2 * _CROP_ATTEMPTS))
     boxes = random_boxes(draws[:, 1:], height, width, least_area)
     view = resized_crop(images, boxes, flip & (draws[:, 0] < 0.5))
-    return distort_colour(view, colour_key) if channels == 3 else view
+    return distort_colour(view, colour_key, jitter) if channels == 3 else view

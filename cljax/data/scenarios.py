@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cljax.backends.randomness import generator
+from cljax.data.domains import domain_tasks
 from cljax.data.examples import Examples
 from cljax.data.mnist360 import DIGITS, mnist360_task
 from cljax.data.rotation import move_pixels, rotation_map
@@ -23,6 +24,10 @@ class Scenario:
     classes_per_task: Sequence[int] = ()
     class_order: Sequence[int | str] = ()
     shuffle_classes: bool = False
+    order_seed: int = -1
+    shots: int = 0
+    blur: float = 0.1
+    domain_order: Sequence[int | str] = ()
 
 
 def make_tasks(
@@ -31,9 +36,13 @@ def make_tasks(
     """Returns the scenario's tasks, and the names of their classes."""
     if scenario.kind == "mnist360":
         return [mnist360_task(train, test, seed)], class_names[:DIGITS]
-    if scenario.kind == "split":
+    if scenario.kind == "domains":
+        tasks, class_names = domain_tasks(train, test, class_names, scenario.domain_order)
+    elif scenario.kind in ("split", "blurry"):
         groups = class_groups(scenario, class_names, seed)
         tasks = [Task(train.of_classes(group), test.of_classes(group), group) for group in groups]
+        if scenario.kind == "blurry":
+            tasks = _blurred(tasks, train, scenario.blur, class_names, seed)
     else:
         classes = tuple(range(len(class_names)))
         tasks = []
@@ -41,6 +50,8 @@ def make_tasks(
             sources, words = _pixel_map(scenario.kind, train, seed, index)
             move = functools.partial(move_pixels, sources=sources)
             tasks.append(Task(train.transformed(move), test.transformed(move), classes, words))
+    for index in range(1, len(tasks)) if scenario.shots else ():
+        tasks[index] = _few_shot(tasks[index], scenario.shots, generator(seed, "shots", index))
     for number, task in enumerate(tasks, start=1):
         if not len(task.test):
             names = ", ".join(class_names[label] for label in task.classes[:5])
@@ -49,6 +60,35 @@ def make_tasks(
                 "Add images of those classes, or use fewer tasks."
             )
     return tasks, class_names
+
+
+def _blurred(
+    tasks: Sequence[Task], train: Examples, share: float, class_names: Sequence[str], seed: int
+) -> list[Task]:
+    """Deals `share` of each class's training images to the other tasks, evenly."""
+    owners = np.full(len(train), -1)
+    for index, task in enumerate(tasks):
+        others = np.delete(np.arange(len(tasks)), index)
+        for label in task.classes:
+            random = generator(seed, "blurry", label)
+            rows = random.permutation(np.flatnonzero(train.labels == label))
+            leaving = min(round(share * len(rows)), len(rows) - 1) if len(others) else 0
+            owners[rows] = index
+            owners[rows[:leaving]] = np.resize(random.permutation(others), leaving)
+    blurred = []
+    for index, task in enumerate(tasks):
+        own = train.select(np.flatnonzero(owners == index))
+        names = [class_names[label] for label in task.classes]
+        words = f"mostly {', '.join(names[:4])}{' …' * (len(names) > 4)}"
+        blurred.append(Task(own, task.test, tuple(np.unique(own.labels).tolist()), words))
+    return blurred
+
+
+def _few_shot(task: Task, shots: int, random: np.random.Generator) -> Task:
+    """Keeps at most `shots` training images of each class."""
+    labels = task.train.labels
+    kept = [random.permutation(np.flatnonzero(labels == each))[:shots] for each in task.classes]
+    return dataclasses.replace(task, train=task.train.select(np.sort(np.concatenate(kept))))
 
 
 def _pixel_map(kind: str, train: Examples, seed: int, index: int) -> tuple[np.ndarray, str]:
@@ -70,6 +110,8 @@ def class_groups(
     order = order or list(range(len(class_names)))
     if scenario.shuffle_classes:
         order = generator(seed, "class order").permutation(order).tolist()
+    if scenario.order_seed >= 0:  # NumPy's legacy generator, as in iCaRL's and PyCIL's code
+        order = np.random.RandomState(scenario.order_seed).permutation(order).tolist()
     counts = scenario.classes_per_task
     if counts and sum(counts) != len(order):
         raise UserError(

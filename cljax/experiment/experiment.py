@@ -5,6 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -40,13 +42,29 @@ class Experiment:
         """Returns each task's accuracy among the classes seen so far, and among its own."""
         return self.evaluate(state, untrained)[:2]
 
+    def score_so_far(self, state: State, index: int) -> float:
+        """Returns the mean accuracy on the tasks up to `index`, if that task ended here.
+
+        Some methods solve their head only at a task's end, so that is done, on a copy.
+        """
+        state = self.programs.end_task(jax.tree.map(jnp.copy, state))
+        tasks = self.tasks if self.programs.method.pools_tasks else self.tasks[: index + 1]
+        seen, scores = to_host(state.seen_classes), []
+        for task in tasks:
+            logits = self.programs.logits(state, task.test, self._batch_size)
+            scores.append(accuracy(logits, task.test.labels, seen))
+        return float(np.mean(scores))
+
+    @property
+    def _batch_size(self) -> int:
+        return min(self.options.eval_batch_size, max(len(task.test) for task in self.tasks))
+
     def evaluate(
         self, state: State, untrained: bool = False
     ) -> tuple[list[float], list[float], set[int]]:
         """Also returns the classes that have test images and are never predicted."""
         classes, programs = np.arange(self.spec.num_classes), self.programs
-        seen = to_host(state.seen_classes) | untrained
-        batch_size = min(self.options.eval_batch_size, max(len(task.test) for task in self.tasks))
+        seen, batch_size = to_host(state.seen_classes) | untrained, self._batch_size
         among_seen, among_own, tested, predicted = [], [], set(), set()
         for index, task in enumerate(self.tasks):
             own = np.isin(classes, task.classes)

@@ -38,7 +38,7 @@ def _programs_of(method: Method, programs: Programs, tasks: Sequence[Task]) -> I
         calls: list[tuple[Any, ...]] = [(method.init, key), (method.logits, state, images)]
         calls.append((method.end_task, state))
         for stage in method.stages(task):
-            yield str((stage.name, stage.epochs, stage.start))
+            yield str((stage.name, stage.epochs, stage.start, stage.steps))
             calls.append((stage.step, state, batch, key))
             calls += [(hook, state, key) for hook in (stage.begin, stage.end) if hook]
         for function, *inputs in calls:

@@ -57,6 +57,14 @@ def make_spec(
     )
 
 
+def dataset_of(config: ConfigDict, wanted: ImageFormat) -> Dataset:
+    """Domains are read as classes named `DOMAIN/CLASS`, so each pair has its held-out share."""
+    fields = config.data.to_dict() | (
+        {"classes": "path"} if config.scenario.kind == "domains" else {}
+    )
+    return load_dataset(fields, wanted, config.run.resident_mb)
+
+
 def tasks_of(config: ConfigDict, data: Dataset) -> tuple[list[Task], DataSpec]:
     scenario = Scenario(**config.scenario.to_dict())
     tasks, class_names = make_tasks(scenario, data.train, data.test, data.class_names, config.seed)
@@ -104,7 +112,7 @@ def prepare(config: ConfigDict, folder: RunFolder | None = None) -> Experiment:
     """Reads the data and builds the method. Every mistake in a resolved config shows here."""
     stopwatch = Stopwatch()
     with stopwatch.timing("data"):
-        data = load_dataset(config.data, wanted_format(config, folder), config.run.resident_mb)
+        data = dataset_of(config, wanted_format(config, folder))
         tasks, spec = tasks_of(config, data)
         programs = make_programs(config, spec, stopwatch)
         # Test images are read after every task, so transform them only once where they fit.

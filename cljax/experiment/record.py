@@ -25,6 +25,7 @@ class History:
     matrix: list[list[float]] = dataclasses.field(default_factory=list)
     task_il_row: list[float] = dataclasses.field(default_factory=list)
     untrained: list[float] | None = None
+    anytime: list[float] = dataclasses.field(default_factory=list)
 
 
 class Record:
@@ -45,6 +46,11 @@ class Record:
     def add_chunk(self, chunk: Chunk) -> None:
         self._log.add_chunk(chunk)
         self.history.position, self.history.steps = chunk.position, self._log.steps
+
+    def score_within_task(self, index: int, state: State) -> None:
+        with self._stopwatch.timing("evaluation"):
+            self.history.anytime.append(self.experiment.score_so_far(state, index))
+        self._log.add_row(index, "anytime", {"accuracy": self.history.anytime[-1]})
 
     def end_task(self, index: int, state: State) -> None:
         experiment, history = self.experiment, self.history
@@ -79,6 +85,6 @@ class Record:
     def publish(self) -> dict[str, Any]:
         history = self.history
         results = assemble_results(
-            self.experiment, history.matrix, history.task_il_row, history.untrained
+            self.experiment, history.matrix, history.task_il_row, history.untrained, history.anytime
         )
         return json.loads(json.dumps(results))

@@ -32,6 +32,7 @@ def assemble_results(
     matrix: Sequence[Sequence[float]],
     task_il_row: Sequence[float],
     untrained: Sequence[float] | None,
+    anytime: Sequence[float] = (),
 ) -> dict[str, Any]:
     seconds = experiment.programs.stopwatch.seconds()
     has_task_il = experiment.is_class_incremental
@@ -50,6 +51,7 @@ def assemble_results(
         "final_accuracy": metrics.final_accuracy(matrix),
         "average_incremental_accuracy": metrics.average_incremental_accuracy(matrix),
         **metrics.pooled_accuracies(matrix, [len(task.test) for task in experiment.tasks]),
+        "anytime_accuracy": float(np.mean(anytime)) if anytime else None,
         "backward_transfer": metrics.backward_transfer(matrix),
         "forward_transfer": metrics.forward_transfer(matrix, untrained) if untrained else None,
         "forgetting": metrics.forgetting(matrix),

@@ -107,6 +107,8 @@ def train_to_the_end(
                 for chunk in chunks:
                     for member, record in enumerate(records):
                         record.add_chunk(loop.chunk_of(chunk, member))
+                        if chunk.is_scored:
+                            record.score_within_task(index, loop.state_of(member))
                     show_chunk(bar, chunk, f"Task {index + 1}/{len(tasks)} ")
                     saver.save_if_due(f"task {index + 1}, at {chunk.stage_name}")
             for member, record in enumerate(records):

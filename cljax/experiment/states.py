@@ -16,6 +16,7 @@ from cljax.errors import CljaxError, Diverged, first_line
 from cljax.io.arrays import array_reader
 from cljax.io.paths import absolute, check_fit_for_states
 from cljax.io.storage import FORMAT_VERSION, check_format_version, write_failure
+from cljax.memory.symmetric import pack
 from cljax.training.devices import on_every_host, to_host
 
 Arrays = dict[str, np.ndarray]
@@ -110,6 +111,15 @@ def _read(path: epath.Path, names: Iterable[str], metadata: dict[str, Any]) -> A
     return arrays
 
 
+def _read_version_1(path: epath.Path, names: list[str], metadata: dict[str, Any]) -> Arrays:
+    """It kept the analytic head's scatter whole."""
+    packed, whole = "memory.statistics.triangle", "memory.statistics.scatter"
+    arrays = _read(path, [whole if name == packed else name for name in names], metadata)
+    if packed in names:
+        arrays[packed] = np.asarray(jax.jit(pack)(arrays.pop(whole)))
+    return arrays
+
+
 def load_state(path: epath.Path, abstract: Abstract) -> tuple[State, dict[str, Any]]:
     """Reads a state into the shapes and shardings of `abstract`, whatever wrote it."""
     metadata, arrays = read_metadata(path), {}
@@ -119,7 +129,8 @@ def load_state(path: epath.Path, abstract: Abstract) -> tuple[State, dict[str, A
         for part in link["path"].split("/"):
             place = place.parent if part == ".." else place / part
         arrays = _read(place, link["names"], link)
-    arrays |= _read(path, [name for name in _named_leaves(shapes) if name not in arrays], metadata)
+    names = [name for name in _named_leaves(shapes) if name not in arrays]
+    arrays |= (_read_version_1 if metadata["format_version"] == 1 else _read)(path, names, metadata)
 
     def restored(key_path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
         name = path_name(key_path)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
 from jax.typing import ArrayLike
 
+from cljax.memory.symmetric import packed_gram, packed_shape, unpack
+
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
@@ -37,25 +39,8 @@ class ClassStatistics:
 
     def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array, sign: int = 1) -> Self:
         """Adds `features` [B, D] where `mask` holds or, with `sign` −1, takes added ones out."""
-        weights, classes = mask.astype(jnp.float32), len(self.counts)
-        # Only the batch's classes are read and written, so the cost does not grow with K.
-        touched, places = jnp.unique(
-            labels, return_inverse=True, size=min(len(labels), classes), fill_value=classes
-        )
-        before, means = self.counts[touched], self.means[touched]
-        batch_counts = jax.ops.segment_sum(weights, places, len(touched))
-        batch_sums = jax.ops.segment_sum(features * weights[:, None], places, len(touched))
-        batch_means = batch_sums / batch_counts.clip(1)[:, None]
-        counts, shifts = before + sign * batch_counts, batch_means - means
-        means += (sign * batch_counts / counts.clip(1))[:, None] * shifts
-        # Chan's rule for merging two scatters, with the term for the shifted means folded in.
-        shifts *= jnp.sqrt(before / counts.clip(1))[:, None]
-        rows = (features - (batch_means - shifts)[places]) * weights[:, None]
-        return type(self)(
-            self.counts.at[touched].set(counts, mode="drop"),
-            self.means.at[touched].set(means, mode="drop"),
-            self.scatter + _dot(sign * rows.T, rows),
-        )
+        counts, means, rows = _merged(self.counts, self.means, features, labels, mask, sign)
+        return type(self)(counts, means, self.scatter + _dot(sign * rows.T, rows))
 
     def solve(self, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """Returns the weights [D, K] and biases [K] of ridge regression on one-hot targets.
@@ -74,3 +59,77 @@ class ClassStatistics:
         strength = jnp.maximum(ridge * gram.trace() / len(gram), 1e-12)
         weights = cho_solve(cho_factor(gram + strength * jnp.eye(len(gram)), lower=True), targets)
         return weights, present / classes - _dot(centre, weights)
+
+    def discriminant(self) -> tuple[jax.Array, jax.Array]:
+        """Returns the weights [D, K] and biases [K] of LDA, with all classes alike.
+
+        The covariance S = scatter / n is shrunk by OAS (Chen et al., 2010) in scikit-learn's form.
+        With μ = trace(S)/D, and α the mean of S's squared entries:
+
+            ρ = min((α + μ²) / ((n + 1)(α − μ²/D)), 1)        W = ((1 − ρ)S + ρμI)⁻¹ Mᵀ
+        """
+        count, size = self.counts.sum(), len(self.scatter)
+        variance = jnp.maximum(self.scatter.trace() / (count.clip(1) * size), 1e-12)
+        scaled = self.scatter / (count.clip(1) * variance)  # so μ = 1
+        alpha = jnp.square(scaled).mean()
+        share = jnp.minimum((alpha + 1) / ((count + 1) * (alpha - 1 / size)).clip(1e-12), 1)
+        factor = cho_factor((1 - share) * scaled + share * jnp.eye(size), lower=True)
+        weights = cho_solve(factor, self.means.T) / variance
+        return weights, -(self.means.T * weights).sum(axis=0) / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedStatistics:
+    """`ClassStatistics` in half the bytes: `triangle` is the scatter as `pack` lays it out."""
+
+    counts: jax.Array
+    means: jax.Array
+    triangle: jax.Array
+
+    @classmethod
+    def empty(cls, classes: int, size: int) -> Self:
+        return cls(jnp.zeros(classes), jnp.zeros((classes, size)), jnp.zeros(packed_shape(size)))
+
+    def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array, sign: int = 1) -> Self:
+        counts, means, rows = _merged(self.counts, self.means, features, labels, mask, sign)
+        return type(self)(counts, means, self.triangle + sign * packed_gram(rows))
+
+    @property
+    def scatter(self) -> jax.Array:
+        return unpack(self.triangle, self.means.shape[1])
+
+    def unpacked(self) -> ClassStatistics:
+        return ClassStatistics(self.counts, self.means, self.scatter)
+
+    def solve(self, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        return self.unpacked().solve(ridge)
+
+
+def _merged(
+    counts: jax.Array,
+    means: jax.Array,
+    features: jax.Array,
+    labels: jax.Array,
+    mask: jax.Array,
+    sign: int,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the new counts and means, and rows R [B, D]: the scatter changes by sign·RᵀR."""
+    weights, classes = mask.astype(jnp.float32), len(counts)
+    # Only the batch's classes are read and written, so the cost does not grow with K.
+    touched, places = jnp.unique(
+        labels, return_inverse=True, size=min(len(labels), classes), fill_value=classes
+    )
+    before, own_means = counts[touched], means[touched]
+    batch_counts = jax.ops.segment_sum(weights, places, len(touched))
+    batch_sums = jax.ops.segment_sum(features * weights[:, None], places, len(touched))
+    batch_means = batch_sums / batch_counts.clip(1)[:, None]
+    after, shifts = before + sign * batch_counts, batch_means - own_means
+    own_means += (sign * batch_counts / after.clip(1))[:, None] * shifts
+    # Chan's rule for merging two scatters, with the term for the shifted means folded in.
+    shifts *= jnp.sqrt(before / after.clip(1))[:, None]
+    return (
+        counts.at[touched].set(after, mode="drop"),
+        means.at[touched].set(own_means, mode="drop"),
+        (features - (batch_means - shifts)[places]) * weights[:, None],
+    )

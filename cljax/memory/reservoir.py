@@ -51,6 +51,10 @@ class Reservoir:
         earlier = self.offered + jnp.cumsum(mask) - 1
         drawn = jax.random.randint(fast_key(key), (size,), 0, earlier + 1)
         slots = jnp.where(mask, jnp.where(earlier < self.capacity, earlier, drawn), self.capacity)
+        return self.write(rows, slots, mask)
+
+    def write(self, rows: PyTree, slots: jax.Array, mask: jax.Array) -> Self:
+        """Puts `rows` into `slots` [B], in order, and drops those with a slot past the end."""
         # A scatter leaves the winner among equal indices open, so keep only the last.
         overwritten = jnp.triu(slots[:, None] == slots, k=1).any(axis=1)
         slots = jnp.where(overwritten, self.capacity, slots)

@@ -4,6 +4,7 @@ from cljax.compat import keep_hidden_modules
 from cljax.methods.agem import agem
 from cljax.methods.analytic import analytic
 from cljax.methods.averaging import with_turn_average, with_weight_average
+from cljax.methods.buffer_head import with_buffer_head
 from cljax.methods.cls_er import cls_er
 from cljax.methods.co2l import co2l
 from cljax.methods.der import der, derpp
@@ -11,13 +12,17 @@ from cljax.methods.er import er
 from cljax.methods.er_ace import er_ace
 from cljax.methods.ewc import ewc
 from cljax.methods.fetril import fetril
+from cljax.methods.gdumb import gdumb
 from cljax.methods.icarl import icarl
 from cljax.methods.lwf import lwf
+from cljax.methods.mir import mir
 from cljax.methods.oewc import oewc
 from cljax.methods.owm import owm
 from cljax.methods.pass_ import pass_
+from cljax.methods.randumb import randumb
 from cljax.methods.rrr import rrr
 from cljax.methods.s2c2il import s2c2il
+from cljax.methods.scr import scr
 from cljax.methods.sgd import joint, sgd
 from cljax.methods.si import si
 from cljax.methods.simclr import simclr
@@ -43,20 +48,25 @@ __all__ = [
     "er_ace",
     "ewc",
     "fetril",
+    "gdumb",
     "icarl",
     "joint",
     "lwf",
+    "mir",
     "oewc",
     "owm",
     "pass_",
+    "randumb",
     "rrr",
     "s2c2il",
+    "scr",
     "sgd",
     "si",
     "simclr",
     "supervised",
     "tarc",
     "tarc_plus",
+    "with_buffer_head",
     "with_turn_average",
     "with_weight_average",
 ]

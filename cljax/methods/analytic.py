@@ -10,15 +10,16 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import MNIST, RIVAL_RATES
+from cljax.config.benchmarks import MNIST, ONLINE, RIVAL_RATES
 from cljax.config.declaring import Positive, Rates, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.data.augment import to_float
-from cljax.memory.class_statistics import ClassStatistics
+from cljax.errors import UserError
+from cljax.memory.class_statistics import ClassStatistics, PackedStatistics
 from cljax.memory.held_out import HeldOut, content_priorities
 from cljax.models.network import eval_forward
 from cljax.objectives.contrastive import unit_rows
-from cljax.steps.patch_features import PatchBank
+from cljax.steps.patch_features import GRID, PatchBank, by_region, sketch
 from cljax.steps.setup import Setup
 
 # Ridge outputs lie near 0 and 1, so these reach from hardly sure to certain.
@@ -43,6 +44,25 @@ _PRESETS = {
     },
     ("cifar10", "cifar10_small", "cifar100", "stl10", "tiny_imagenet"): {"method.mirror": True},
     ("cifar10", "svhn"): {"method.held_out_per_class": 100},
+    # The most that fits into 8 MB on CIFAR-10, and into 45 MB on CIFAR-100.
+    (*ONLINE, "cifar100_b0"): {
+        "train.batch_size": 500,
+        "run.eval_batch_size": 250,
+        "run.log_steps": 20,
+        "method.mirror": True,
+        "method.columns": 2,
+    },
+    "cifar10_online": {
+        "method.filters": 400,
+        "method.components": 300,
+        "method.ridges": (0.001,),
+        "method.held_out_per_class": 3,
+    },
+    ("cifar100_online", "cifar100_b0"): {
+        "method.filters": 360,
+        "method.ridges": (0.001,),
+        "method.held_out_per_class": 1,
+    },
     ("images", "imagenet100"): {
         "model.pretrained": "timm/resnet50.a1_in1k",
         "train.batch_size": 16,
@@ -57,6 +77,7 @@ _PRESETS = {
     presets=_PRESETS,
     has_own_budget=True,
     rates=RIVAL_RATES,
+    later_fields=("columns", "components"),
 )
 def analytic(
     setup: Setup,
@@ -67,6 +88,8 @@ def analytic(
     threshold: Weight = 0.5,
     whitening_floor: Positive = 0.1,
     mirror: bool = False,
+    columns: Annotated[int, between(2, 3)] = 3,
+    components: Annotated[int, between(0, 2048)] = 0,
 ) -> Method:
     """Uses a pretrained or a user's backbone, frozen, and else the first task's patch features.
 
@@ -75,20 +98,33 @@ def analytic(
       ridges: the candidates for λ, as multiples of the Gram matrix's mean diagonal.
       held_out_per_class: the feature vectors kept for choosing λ and the temperature. Beyond 400
         classes they share the room of 400, and the room of 100 is scored.
-      filters: the number of patch filters. Each gives 18 features.
+      filters: the number of patch filters. Each gives 2 features in each region.
       patch_size: a patch's side.
       threshold: what a filter's response must exceed.
       whitening_floor: added to the patches' variances before whitening.
       mirror: whether patch features are the same for an image and its mirror image.
+      columns: of the 3×3 regions. With `mirror` the third tells little that the first does not.
+      components: above 0, a region's 2·filters responses are projected on this many, fitted on the
+        first task.
     """
-
+    if columns < GRID and not mirror:
+        raise UserError("method.columns=2 would ignore each image's right side. Set method.mirror.")
+    if components > 2 * filters:
+        raise UserError(f"method.components is at most twice method.filters, so {2 * filters}.")
     has_backbone = setup.is_pretrained or setup.has_own_network
     setup = setup.replace(network=setup.network.clone(frozen=("*",)))
     slots = min(held_out_per_class, max(held_out_per_class * _CLASSES_HELD // setup.num_classes, 1))
 
+    def responses(state: State, images: jax.Array) -> jax.Array:
+        return state.memory["patches"].features(to_float(images), threshold, mirror, columns)
+
     def features_of(state: State, images: jax.Array) -> jax.Array:
+        if "projection" in state.memory:
+            regions = by_region(responses(state, images), filters)
+            projected = jnp.matmul(regions, state.memory["projection"], precision="highest")
+            return projected.reshape(len(images), -1)
         if not has_backbone:
-            return state.memory["patches"].features(to_float(images), threshold, mirror)
+            return responses(state, images)
         outputs = eval_forward(setup.network, state.params, state.batch_stats, to_float(images), ())
         features = outputs["features"]  # the root evens out their heavy tails
         return unit_rows(jnp.sign(features) * jnp.sqrt(jnp.abs(features)))
@@ -100,10 +136,12 @@ def analytic(
         else:
             bank = PatchBank.empty(filters, patch_size, setup.image_shape[2])
             state = setup.empty_state().with_memory(patches=bank)
+            if components:
+                state = state.with_memory(projection=jnp.zeros((2 * filters, components)))
         blank = jnp.zeros((1, *setup.image_shape), jnp.uint8)
         classes, size = setup.num_classes, jax.eval_shape(features_of, state, blank).shape[1]
         return state.with_memory(
-            statistics=ClassStatistics.empty(classes, size),
+            statistics=PackedStatistics.empty(classes, size),
             held_out=HeldOut.empty(classes, slots, size),
             weights=jnp.zeros((size, classes)),
             biases=jnp.zeros(classes),
@@ -118,6 +156,13 @@ def analytic(
     def fit_filters(state: State, key: jax.Array) -> State:
         return state.with_memory(patches=state.memory["patches"].fit(whitening_floor))
 
+    def add_sketch(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        more = sketch(by_region(responses(state, batch.images), filters), batch.mask, components)
+        return state.with_memory(projection=state.memory["projection"] + more), {}
+
+    def fit_projection(state: State, key: jax.Array) -> State:
+        return state.with_memory(projection=jnp.linalg.qr(state.memory["projection"])[0])
+
     def accumulate(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
         rows = features_of(state, batch.images), batch.labels, batch.mask
         return state.with_memory(
@@ -126,7 +171,8 @@ def analytic(
         ), {}
 
     def solve(state: State) -> State:
-        statistics, most = state.memory["statistics"], held_out_per_class * _CLASSES_SCORED
+        statistics = state.memory["statistics"].unpacked()
+        most = held_out_per_class * _CLASSES_SCORED
         ridge, temperature = choose_settings(statistics, state.memory["held_out"], ridges, most)
         weights, biases = statistics.solve(ridge)
         return state.with_memory(
@@ -138,12 +184,13 @@ def analytic(
         scores = jnp.matmul(features_of(state, images), memory["weights"], precision="highest")
         return (scores + memory["biases"]) / memory["temperature"]
 
-    patch_stage = Stage("patches", 1, observe, end=fit_filters)
+    fitting = [Stage("patches", 1, observe, end=fit_filters)]
+    fitting += [Stage("projection", 1, add_sketch, end=fit_projection)] * (components > 0)
     statistics_stage = Stage("statistics", 1, accumulate)
 
     def stages(task: int) -> tuple[Stage, ...]:
         fits_filters = task == 0 and not has_backbone
-        return (patch_stage, statistics_stage) if fits_filters else (statistics_stage,)
+        return (*fitting, statistics_stage) if fits_filters else (statistics_stage,)
 
     return Method(init=init, stages=stages, predict=predict, end_task=solve, setup=setup)
 

@@ -46,10 +46,7 @@ def with_weight_average(method: AnyMethod, power: float = 4.0) -> AnyMethod:
 
     @functools.wraps(method.predict)
     def predict(state: State, images: jax.Array, **task: jax.Array) -> jax.Array:
-        average = state.memory["average"]
-        params = merged(state.params, average["params"])
-        state = state.replace(params=params, batch_stats=average["batch_stats"])
-        return method.predict(state, images, **task)
+        return method.predict(averaged(state), images, **task)
 
     grow = method.grow
     return method.replace(
@@ -58,6 +55,15 @@ def with_weight_average(method: AnyMethod, power: float = 4.0) -> AnyMethod:
         predict=predict,
         grow=grow and (lambda state, task, key: restart(grow(state, task, key))),
     )
+
+
+def averaged(state: State) -> State:
+    """Returns the state with the weights that predict: their average, if it keeps one."""
+    if "averaged_steps" not in state.memory:
+        return state
+    average = state.memory["average"]
+    params = merged(state.params, average["params"])
+    return state.replace(params=params, batch_stats=average["batch_stats"])
 
 
 def with_turn_average(method: AnyMethod) -> AnyMethod:

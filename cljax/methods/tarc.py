@@ -6,7 +6,7 @@ import math
 import jax
 import optax
 
-from cljax.config.benchmarks import DOMAIN_IL
+from cljax.config.benchmarks import DOMAIN_IL, ONLINE
 from cljax.config.declaring import AuxiliaryLoss, ContrastiveLoss, Positive, Share, Weight, declare
 from cljax.core import Method, Stage, State, Step
 from cljax.errors import UserError
@@ -21,6 +21,7 @@ _PRESETS = {
     ("sample", "images"): {"method.gamma": 0.2},
     "mnist360": {"method.gamma": 0.5},
     ("rot_mnist", "perm_mnist", "split_mnist"): {"train.epochs": 2.0},  # one for each stage
+    ONLINE: {"train.epochs": 4.0, "method.gamma": 0.75},  # the paper's 45 + 5, cut down to 3 + 1
 }
 
 

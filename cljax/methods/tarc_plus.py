@@ -5,6 +5,7 @@ from cljax.config.declaring import AuxiliaryLoss, ContrastiveLoss, Share, Weight
 from cljax.core import Method
 from cljax.errors import UserError
 from cljax.methods.averaging import with_turn_average, with_weight_average
+from cljax.methods.buffer_head import with_buffer_head
 from cljax.methods.tarc import tarc
 
 _PRESETS = {
@@ -22,6 +23,7 @@ _PRESETS = {
     bases=("er", "derpp", "er_ace"),
     presets=_PRESETS,
     rates={"rot_mnist": 0.4},  # the average of the weights absorbs the noise
+    later_fields=("buffer_head", "head_ridge", "head_mirror"),
 )
 def tarc_plus(
     base: Method,
@@ -32,6 +34,9 @@ def tarc_plus(
     average_turns: bool = True,
     average_weights: bool = True,
     average_power: Weight = 4.0,
+    buffer_head: bool = False,
+    head_ridge: Weight = 0.0,
+    head_mirror: bool = False,
 ) -> Method:
     """Spends TARC's whole budget on its second stage, and averages over turns and over time.
 
@@ -44,6 +49,9 @@ def tarc_plus(
       average_turns: whether to predict from all four turns of an image.
       average_weights: whether to predict with the average of the weights over all steps.
       average_power: η of `with_weight_average`; a higher one favours recent steps.
+      buffer_head: whether to predict with `with_buffer_head`.
+      head_ridge: its ridge; at 0 it is the nearest class mean.
+      head_mirror: whether it averages the features of an image and of its mirror image.
     """
     if average_turns and auxiliary != "rotation":
         raise UserError(
@@ -52,4 +60,5 @@ def tarc_plus(
         )
     method = tarc(base, beta=beta, gamma=gamma, contrastive=contrastive, auxiliary=auxiliary)
     method = with_weight_average(method, average_power) if average_weights else method
+    method = with_buffer_head(method, head_ridge, head_mirror) if buffer_head else method
     return with_turn_average(method) if average_turns else method

@@ -42,3 +42,14 @@ class ProjectionHead(nn.Module):
 
         hidden = dense(1, use_bias=False)(dense(0)(features))
         return dense(2)(nn.relu(batch_norm(hidden, mask, train, "bn")))
+
+
+class HiddenLayerHead(nn.Module):
+    """SCR's contrastive head: a ReLU layer as wide as the features, then a linear one."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self, features: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:
+        hidden = LinearHead(features.shape[-1], name="hidden")(features, mask, train)
+        return LinearHead(self.outputs, name="output")(nn.relu(hidden), mask, train)

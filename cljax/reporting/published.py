@@ -18,6 +18,8 @@ S2C2IL = "S²C²IL paper"
 OWM = "Zeng et al. (2019)"
 DER = "Buzzega et al. (2020)"
 CO2L = "Cha, Lee and Shin (2021)"
+ER_ACE = "Caccia et al. (2022)"
+GDUMB = "Prabhu, Torr and Dokania (2020)"
 
 # OWM and S²C²IL score all test images together. The other papers take the mean over tasks.
 POOLED = "pooled_accuracy"
@@ -233,6 +235,20 @@ def _comparisons() -> Iterator[Published]:
     yield from _table(CO2L, sized("cifar10"), [(_method("co2l"), "65.57 74.26")], note=note)
 
 
+def _online() -> Iterator[Published]:
+    sized = [_on("cifar10_online") | {"method.buffer_size": size} for size in (200, 1000)]
+    columns = [each | {"train.augment": augment} for augment in (False, True) for each in sized]
+    rows = [
+        (_method("er"), "26.7 38.7 40.3 49.4"),
+        (_method("mir"), "29.7 43.3 41.8 49.3"),
+        (_method("er_ace"), "42.6 52.2 43.4 53.7"),
+    ]
+    note = "The paper tunes each rate, and its ER-ACE has cosine logits."
+    yield from _table(ER_ACE, columns, rows, note=note)
+    rows = [(_method("gdumb") | {"model.width": 64}, "35.0 61.2")]
+    yield from _table(GDUMB, sized, rows, note="From the README of its authors' code.")
+
+
 def _on_a_shorter_stream() -> Iterator[Published]:
     columns = [_on("mnist360") | {"method.buffer_size": size} for size in (200, 500)]
     rows = [
@@ -243,6 +259,6 @@ def _on_a_shorter_stream() -> Iterator[Published]:
     return _table(DER, columns, rows, note="Its MNIST-360 has three rounds, and cljax's has six.")
 
 
-FIGURES = (*_tarc(), *_s2c2il(), *_comparisons())
+FIGURES = (*_tarc(), *_s2c2il(), *_comparisons(), *_online())
 # No config gives these figures' protocol, so a report never shows them.
 UNMATCHED = tuple(_on_a_shorter_stream())

@@ -14,6 +14,7 @@ METRICS = {
     "task_il_accuracy": "Task-IL",
     "average_incremental_accuracy": "Average incremental",
     "average_incremental_pooled_accuracy": "Average incremental, pooled",
+    "anytime_accuracy": "Anytime",
     "backward_transfer": "Backward transfer",
     "forward_transfer": "Forward transfer",
     "forgetting": "Forgetting",

@@ -11,6 +11,7 @@ _METRICS = {
     "task_il_accuracy": "With the task given (Task-IL)",
     "average_incremental_accuracy": "Average incremental accuracy",
     "average_incremental_pooled_accuracy": "The same, pooled",
+    "anytime_accuracy": "Anytime accuracy",
     "backward_transfer": "Backward transfer",
     "forward_transfer": "Forward transfer",
     "forgetting": "Forgetting",

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from cljax.core import Method, PyTree, Stage, State, Step
+from cljax.core import Batch, Method, PyTree, Stage, State, Step
 from cljax.errors import UserError
-from cljax.steps.supervised import Forward, Rule, Supervised, mean_cross_entropy, supervised
+from cljax.steps.supervised import Forward, Replay, Rule, Supervised, mean_cross_entropy, supervised
 
 Part = TypeVar("Part", Rule, Supervised)
 
@@ -30,6 +30,7 @@ def chain(*parts: Part) -> Part:
     losses = [rule.class_loss for rule in rules if rule.class_loss is not mean_cross_entropy]
     penalties = [rule.penalty for rule in rules if rule.penalty]
     adjustments = [rule.adjust_gradients for rule in rules if rule.adjust_gradients]
+    retrievals = [rule.retrieve for rule in rules if rule.retrieve]
     afterwards = [rule.after_step for rule in rules if rule.after_step]
 
     def init_memory(params: PyTree) -> dict[str, PyTree]:
@@ -54,6 +55,11 @@ def chain(*parts: Part) -> Part:
             state = after(state, forward, gradients, _key(key, index))
         return state
 
+    def retrieve(state: State, batch: Batch, drawn: Replay, key: jax.Array) -> Replay:
+        for index, choose in enumerate(retrievals):
+            drawn = choose(state, batch, drawn, _key(key, index))
+        return drawn
+
     def penalty(state: State, params: PyTree) -> Any:
         return sum(each(state, params) for each in penalties)
 
@@ -66,6 +72,7 @@ def chain(*parts: Part) -> Part:
         after_step,
         tuple(stage for rule in rules for stage in rule.closing_stages),
         lambda state: functools.reduce(lambda state, rule: rule.end_task(state), rules, state),
+        retrieve if retrievals else None,
     )
     methods = [part for part in parts if isinstance(part, Supervised)]
     return supervised(methods[0].setup, rule) if methods else rule  # type: ignore[return-value]

@@ -11,6 +11,7 @@ from cljax.backends.convolution import patches
 from cljax.backends.keys import split
 from cljax.core import Replaceable
 from cljax.memory.reservoir import Reservoir
+from cljax.objectives import masked_mean
 from cljax.objectives.contrastive import unit_rows
 
 GRID = 3
@@ -30,15 +31,15 @@ def _normalised_patches(images: jax.Array, size: int) -> jax.Array:
     return centred * jax.lax.rsqrt((centred**2).mean(axis=-1, keepdims=True) + _CONTRAST_FLOOR)
 
 
-def _pooling_matrix(height: int, width: int) -> np.ndarray:
-    """[GRID², H·W]: averages over overlapping tent-shaped regions, one for each grid cell."""
+def _pooling_matrix(height: int, width: int, columns: int) -> np.ndarray:
+    """[GRID·columns, H·W]: averages over overlapping tent-shaped regions, one for each cell."""
 
     def tents(side: int) -> np.ndarray:
         distances = (np.arange(side) + 0.5) * GRID / side - (np.arange(GRID)[:, None] + 0.5)
         weights = np.maximum(1 - np.abs(distances), 0)
         return weights / weights.sum(axis=1, keepdims=True)
 
-    return np.kron(tents(height), tents(width)).astype(np.float32)
+    return np.kron(tents(height), tents(width)[:columns]).astype(np.float32)
 
 
 @jax.tree_util.register_dataclass
@@ -92,18 +93,41 @@ class PatchBank(Replaceable):
         forgotten = jax.tree.map(jnp.zeros_like, self.sample)
         return self.replace(sample=forgotten, filters=filters, offsets=-mean @ filters)
 
-    def features(self, images: jax.Array, threshold: float, mirror: bool) -> jax.Array:
-        """Returns [B, 2·GRID²·F]: √ of the pooled excess over `threshold`, for both signs.
+    def features(
+        self, images: jax.Array, threshold: float, mirror: bool, columns: int = GRID
+    ) -> jax.Array:
+        """Returns [B, 2·regions·F]: √ of the pooled excess over `threshold`, for both signs.
 
-        With `mirror`, the pooled responses are averaged with those of the mirrored image.
+        With `mirror`, the pooled responses are averaged with those of the mirrored image. The
+        regions are those in the grid's first `columns`.
         """
 
         def of_one(image: jax.Array) -> jax.Array:
             views = jnp.stack([image, image[:, ::-1]] if mirror else [image])
             windows = _normalised_patches(views, self.size)
-            pooling = np.tile(_pooling_matrix(*windows.shape[1:3]), len(views)) / len(views)
+            pooling = np.tile(_pooling_matrix(*windows.shape[1:3], columns), len(views)) / len(
+                views
+            )
             responses = windows.reshape(-1, windows.shape[-1]) @ self.filters + self.offsets
             pooled = [pooling @ jax.nn.relu(sign * responses - threshold) for sign in (1, -1)]
             return jnp.sqrt(jnp.concatenate(pooled)).ravel()
 
         return jax.lax.map(of_one, images)
+
+
+def by_region(features: jax.Array, filters: int) -> jax.Array:
+    """Lays `PatchBank.features` out as [B, regions, 2·F]."""
+    signs = features.reshape(len(features), 2, -1, filters)
+    return jnp.concatenate([signs[:, 0], signs[:, 1]], axis=-1)
+
+
+def sketch(regions: jax.Array, mask: jax.Array, components: int) -> jax.Array:
+    """Returns XᵀXΩ [C, components], for X the centred rows of `regions` [B, R, C].
+
+    Ω is a fixed Gaussian matrix. Summed over batches, the result spans about the leading principal
+    components (Halko, Martinsson and Tropp, 2011), and takes no more room than they do.
+    """
+    rows = (regions - masked_mean(regions, mask)) * mask[:, None, None]
+    rows = rows.reshape(-1, rows.shape[-1])
+    probes = jax.random.normal(jax.random.key(0), (rows.shape[1], components))
+    return jnp.matmul(rows.T, rows @ probes, precision="highest")

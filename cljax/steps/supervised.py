@@ -76,6 +76,7 @@ class Rule(Replaceable):
       after_step: `(state, forward, gradients, key) -> state`, after the parameters have moved.
       closing_stages: further passes over the task, after training.
       end_task: `state -> state`.
+      retrieve: `(state, batch, (rows, mask), key) -> (rows, mask)`, a choice among those drawn.
     """
 
     init_memory: Callable[[PyTree], dict[str, PyTree]] = lambda params: {}
@@ -86,6 +87,7 @@ class Rule(Replaceable):
     after_step: Callable[[State, Forward, PyTree, jax.Array], State] | None = None
     closing_stages: tuple[Stage, ...] = ()
     end_task: Callable[[State], State] = unchanged
+    retrieve: Callable[[State, Batch, Replay, jax.Array], Replay] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -125,6 +127,8 @@ def with_replay(
     if rule.replay is None:
         return batch.images, batch.labels, batch.mask, {}
     rows, mask = rule.replay(state, standard_key(key))
+    if rule.retrieve is not None:
+        rows, mask = rule.retrieve(state, batch, (rows, mask), standard_key(split(key)[1]))
     pairs = (batch.images, rows["images"]), (batch.labels, rows["labels"]), (batch.mask, mask)
     images, labels, mask = shard_rows([jnp.concatenate(pair) for pair in pairs])
     return images, labels, mask, rows

@@ -1,5 +1,6 @@
 """The training loop. It knows stages and states, and no method's name."""
 
+import bisect
 import dataclasses
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -38,6 +39,7 @@ class Chunk:
     Attributes:
       metrics: each metric at each of the `steps`.
       closes_window: whether a row of the log ends here.
+      is_scored: whether `Options.eval_steps` asks for a score here.
     """
 
     state: State
@@ -47,6 +49,7 @@ class Chunk:
     metrics: dict[str, np.ndarray]
     diagnostics: dict[str, np.ndarray]
     closes_window: bool
+    is_scored: bool = False
 
 
 def feeder_for(options: Options, tasks: Sequence[Task], mesh: Mesh) -> Feeder:
@@ -60,7 +63,7 @@ class Loop:
         self, programs: Programs, options: Options, tasks: Sequence[Task], state: State
     ) -> None:
         self.state = state
-        self._programs, self._options = programs, options
+        self._programs, self._options, self._tasks = programs, options, tasks
         self._feeder = feeder_for(options, tasks, programs.mesh)
         self._chunk_steps: dict[str, int] = {}
         self.profiler: Profiler | None = None
@@ -113,10 +116,12 @@ class Loop:
 
     def _run_stage(self, schedule: Schedule, position: Position) -> Iterator[Chunk]:
         stage, step = schedule.stage, position.step
+        scored = self._scored_steps(schedule, position)
         for first, window in self._windows(schedule, step):
             end = min(first + self._feeder.length, schedule.steps)
             while step < end:
-                steps = min(self._chunk_steps.get(stage.name, 1), end - step)
+                pause = next(iter(scored[bisect.bisect(scored, step) :]), end)
+                steps = min(self._chunk_steps.get(stage.name, 1), end - step, pause - step)
                 with self.profiler.watching(stage.name) if self.profiler else nullcontext():
                     began = self._clock()
                     self.state, metrics, diagnostics = self._programs.chunk(
@@ -127,9 +132,18 @@ class Loop:
                 _check_finite(metrics, position.task, stage.name, step)
                 step += steps
                 position = dataclasses.replace(position, step=step)
-                yield Chunk(
-                    self.state, position, stage.name, steps, metrics, diagnostics, step == end
-                )
+                marks = step == end, step in scored
+                yield Chunk(self.state, position, stage.name, steps, metrics, diagnostics, *marks)
+
+    def _scored_steps(self, schedule: Schedule, position: Position) -> range:
+        """The stage's steps after which the run has read a multiple of `eval_steps` batches."""
+        if not (every := self._options.eval_steps):
+            return range(0)
+        earlier = self.schedules(schedule.task, position.task)[: position.stage]
+        for index, task in enumerate(self._tasks[: position.task]):
+            earlier += self.schedules(task, index)
+        before = sum(each.stream_steps for each in earlier)
+        return range(every - before % every, schedule.stream_steps + 1, every)
 
     def _clock(self) -> float:
         """Seconds on a clock that stands still during compilation."""

@@ -16,3 +16,4 @@ class Options:
     checkpoint_seconds: float
     keep_tasks: bool
     profile: bool
+    eval_steps: int = 0

@@ -33,7 +33,13 @@ class Schedule:
     @property
     def steps(self) -> int:
         end = round((self.stage.start + self.stage.epochs) * self.steps_per_epoch)
-        return min(max(end - self.first_batch, 1), self.max_steps or end + 1)
+        steps = self.stage.steps or max(end - self.first_batch, 1)
+        return min(steps, self.max_steps or steps)
+
+    @property
+    def stream_steps(self) -> int:
+        """The steps that read the task."""
+        return 0 if self.stage.steps else self.steps
 
     def batches(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns rows of the task [K, B], with −1 for padding, and the epoch [K] of each step."""

@@ -1,5 +1,7 @@
 """Every method learns with a user's module, and trains a ResNet in bfloat16."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from cljax.io.plugins import import_object
 from cljax.methods import Rule, er, sgd, supervised
 from cljax.models.mlp import MLP
 from cljax.models.resnet import ResNet
-from cljax.testing import check_method, digit_tasks
+from cljax.testing import SmallConvNet, check_method, digit_tasks
 
 FIELDS = {
     "buffer_size": 100,
@@ -28,9 +30,11 @@ FIELDS = {
     "stable_rate": 0.5,
     "si_xi": 0.01,
     "logit_weight": 0.3,
+    "features": 200,
 }
 # These never train on old and new classes together, and so cannot tell them apart.
 FOR_DOMAINS = ("agem", "ewc", "oewc", "si", "oewc+tarc", "si+tarc")
+tasks_of = functools.cache(digit_tasks)
 
 
 def options_for(name):
@@ -53,17 +57,23 @@ def builder(name):
     return build
 
 
+@functools.cache  # `beats_sgd` would train it anew for each method
+def plain_sgd(kind, **options):
+    return cljax.fit(sgd, tasks_of(kind), SmallConvNet(), **options).results["final_accuracy"]
+
+
 @pytest.mark.parametrize("name", ALL_METHODS)
 def test_it_learns_and_beats_sgd_with_a_users_module(name):
-    tasks = digit_tasks("domains" if name in FOR_DOMAINS else "classes")
-    check_method(builder(name), tasks, beats_sgd=name != "sgd", **options_for(name))
+    kind, options = "domains" if name in FOR_DOMAINS else "classes", options_for(name)
+    run = check_method(builder(name), tasks_of(kind), beats_sgd=False, **options)
+    assert name == "sgd" or run.results["final_accuracy"] >= plain_sgd(kind, **options) + 5
 
 
 @pytest.mark.parametrize("name", EACH_METHOD)
 def test_it_trains_a_resnet_in_bfloat16(name):
     network = ResNet(depths=(1,), width=8, imagenet_stem=True)
     options = options_for(name) | {"epochs": 8, "dtype": "bfloat16"}
-    run = cljax.fit(builder(name), digit_tasks()[:1], network, **options)
+    run = cljax.fit(builder(name), tasks_of("classes")[:1], network, **options)
     assert run.results["final_accuracy"] > 65
     floats = {x.dtype for x in jax.tree.leaves(run.state) if jnp.issubdtype(x.dtype, jnp.floating)}
     assert floats == {np.dtype("float32")}

@@ -62,3 +62,12 @@ def test_the_bundled_sample_has_1000_and_200_images_of_each_digit():
     assert data.class_names == list("0123456789")
     assert np.bincount(data.train.labels).tolist() == [1000] * 10
     assert np.bincount(data.test.labels).tolist() == [200] * 10
+
+
+@needs_data
+def test_tiny_imagenet():
+    data = load("tiny_imagenet")
+    assert np.bincount(data.train.labels).tolist() == [500] * 200
+    assert np.bincount(data.test.labels).tolist() == [50] * 200
+    assert data.train.image_shape == (64, 64, 3)
+    assert data.class_names[data.test.labels[0]] == "n03444034"

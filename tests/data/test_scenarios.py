@@ -207,3 +207,47 @@ def test_the_validation_split_comes_from_the_training_data_alone(digits, tmp_pat
     np.testing.assert_array_equal(data.test.images()[..., 0], arrays["x_train"][data.test.ids])
     np.testing.assert_array_equal(data.test.images(), other.test.images())
     assert data.record["fingerprint"] == other.record["fingerprint"]
+
+
+def test_order_seed_1993_gives_pycils_order_whatever_the_seed():
+    data, names = examples([1] * 100), list(map(str, range(100)))
+    for seed in (0, 1):
+        first = classes_of(seed=seed, train=data, test=data, names=names, order_seed=1993)[0]
+        assert first[:5] == (68, 56, 78, 8, 23)
+
+
+def test_blurry_tasks_deal_a_share_of_each_class_to_the_others():
+    train = examples([40] * 5)
+    tasks = tasks_of(train=train, kind="blurry", blur=0.2, num_tasks=3)
+    counts = [np.bincount(task.train.labels).tolist() for task in tasks]
+    assert counts == [[32, 32, 4, 4, 4], [4, 4, 32, 32, 4], [4, 4, 4, 4, 32]]
+    assert sorted(np.concatenate([task.train.ids for task in tasks])) == list(range(200))
+    assert [set(task.test.labels) for task in tasks] == [{0, 1}, {2, 3}, {4}]
+    assert {task.classes for task in tasks} == {(0, 1, 2, 3, 4)}
+    assert classes_of(kind="blurry", blur=0.0) == classes_of()
+    subset = tasks_of(train=train, kind="blurry", class_order=(3, 1))
+    assert [task.classes for task in subset] == [(1, 3)] * 2
+
+
+def test_shots_limit_each_class_after_the_first_task():
+    first, second = tasks_of(shots=6, classes_per_task=(2, 3))
+    assert np.bincount(first.train.labels).tolist() == [9, 8]
+    assert np.bincount(second.train.labels).tolist() == [0, 0, 6, 6, 5]
+    assert len(second.test) == 12
+    np.testing.assert_array_equal(second.train.images(), TRAIN.read(second.train.ids))
+    draws = [tasks_of(seed, shots=2)[1].train.ids.tolist() for seed in (0, 0, 1)]
+    assert draws[0] == draws[1] != draws[2]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"scenario.shuffle_classes": True}, "order_seed=-1 turns"),
+        ({"scenario.kind": "rotated"}, "has no class order"),
+        ({"scenario.blur": 0.3}, "is for scenario.kind=blurry"),
+        ({"scenario.domain_order": ("a",)}, "is for scenario.kind=domains"),
+    ],
+)
+def test_fields_of_another_scenario_are_refused(fields, message):
+    with pytest.raises(UserError, match=message):
+        cljax.config.resolve(cljax.load_config("er:cifar100_b0", fields))

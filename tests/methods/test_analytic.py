@@ -8,9 +8,13 @@ from by_hand import SETUP
 from support import tiny_config
 
 import cljax
-from cljax.memory.class_statistics import ClassStatistics
+from cljax.config import resolve
+from cljax.data.tasks import DataSpec
+from cljax.experiment.methods import build_method
+from cljax.memory.class_statistics import ClassStatistics, PackedStatistics
 from cljax.memory.held_out import HeldOut
 from cljax.methods.analytic import analytic, choose_settings
+from cljax.steps.patch_features import sketch
 
 add, solve = jax.jit(ClassStatistics.add, static_argnames="sign"), jax.jit(ClassStatistics.solve)
 
@@ -109,3 +113,50 @@ def test_of_too_many_held_out_rows_those_of_highest_priority_are_scored():
     expected = sorted(best_of_each, key=priorities.__getitem__, reverse=True)[:3]
     np.testing.assert_array_equal(rows, features[expected])
     assert own.tolist() == labels[expected].tolist() and mask.all()
+
+
+@pytest.mark.parametrize("size", [1, 6, 7])
+def test_the_packed_scatter_is_the_scatter_in_half_the_room(size):
+    features, labels = clusters([9, 7, 5], size)
+    statistics = PackedStatistics.empty(3, size)
+    for part in range(2):
+        statistics = jax.jit(PackedStatistics.add)(
+            statistics, features, labels, np.arange(21) % 2 == part
+        )
+    expected = sum(n * np.cov(features[labels == k].T, bias=True) for k, n in enumerate([9, 7, 5]))
+    np.testing.assert_allclose(statistics.scatter, np.atleast_2d(expected), atol=1e-4)
+    assert statistics.triangle.size <= (size + 1) * (size + 2) / 2
+
+
+def test_the_sketch_spans_the_directions_in_which_real_rows_vary():
+    random = np.random.default_rng(0)
+    directions = np.linalg.qr(random.normal(size=(12, 3)))[0]
+    regions = np.float32(
+        random.normal(size=(40, 2, 3)) @ directions.T + random.normal(size=(2, 12))
+    )
+    regions[30:] = random.normal(size=(10, 2, 12))
+    basis = np.linalg.qr(sketch(regions, np.arange(40) < 30, 3))[0]
+    np.testing.assert_allclose(basis @ basis.T, directions @ directions.T, atol=1e-3)
+
+
+def test_the_projection_comes_from_the_first_task_alone(digits, tmp_path):
+    fields = {"method.mirror": True, "method.columns": 2, "method.components": 9}
+    memories = []
+    for name, order in [("a", (0, 1, 2)), ("b", (0, 1, 3))]:
+        config = tiny_config("analytic", digits, fields | {"scenario.class_order": order})
+        assert cljax.train(config, tmp_path / name)["final_accuracy"] > 75
+        memories.append(cljax.load(tmp_path / name).state.memory)
+    projection = np.asarray(memories[0]["projection"])
+    np.testing.assert_array_equal(projection, memories[1]["projection"])
+    np.testing.assert_allclose(projection.T @ projection, np.eye(9), atol=1e-5)
+    assert memories[0]["weights"].shape == (6 * 9, 4)
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "classes", "most"), [("cifar10_online", 10, 8e6), ("cifar100_b0", 100, 45e6)]
+)
+def test_the_small_presets_whole_state_fits_its_bytes(benchmark, classes, most):
+    spec = DataSpec((32, 32, 3), tuple(map(str, range(classes))))
+    method = build_method(resolve(cljax.load_config(f"analytic:{benchmark}")), spec)
+    state = jax.eval_shape(method.init, jax.random.key(0))
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) <= most

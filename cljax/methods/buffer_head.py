@@ -1,0 +1,54 @@
+"""A wrapper that replaces a method's class head with one solved from its buffer's features."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from cljax.core import State
+from cljax.errors import UserError
+from cljax.memory.class_statistics import ClassStatistics
+from cljax.methods.averaging import AnyMethod, averaged
+from cljax.objectives.contrastive import unit_rows
+from cljax.steps.features import feature_size, features_of, in_batches
+
+# The scores lie close together. This scale changes no prediction, only its confidence.
+_SHARPNESS = 10.0
+
+
+def with_buffer_head(method: AnyMethod, ridge: float = 0.0, mirror: bool = False) -> AnyMethod:
+    """Solves a head after each task, in which all classes weigh alike. Training does not change.
+
+    Args:
+      method: one that keeps `memory["buffer"]`. If it averages its weights, the average is used.
+      ridge: above 0, the head is `ClassStatistics.solve`'s. At 0 it is the nearest class mean.
+      mirror: whether to average the features of an image and of its mirror image.
+    """
+    setup = method.setup
+
+    def features(state: State, images: jax.Array) -> jax.Array:
+        views = [images, images[:, :, ::-1]] if mirror else [images]
+        return unit_rows(jnp.stack([features_of(setup, averaged(state), x) for x in views]).sum(0))
+
+    def init(key: jax.Array) -> State:
+        if "buffer" not in (state := method.init(key)).memory:
+            raise UserError("A head from the buffer needs a method that keeps one, such as er.")
+        shape = feature_size(setup), setup.num_classes
+        return state.with_memory(head={"kernel": jnp.zeros(shape), "bias": jnp.zeros(shape[1])})
+
+    def end_task(state: State) -> State:
+        state = method.end_task(state)
+        buffer = state.memory["buffer"]
+        rows = in_batches(functools.partial(features, state), buffer.rows["images"])
+        statistics = ClassStatistics.empty(setup.num_classes, rows.shape[1])
+        statistics = statistics.add(rows, buffer.rows["labels"], buffer.filled)
+        kernel, bias = statistics.solve(ridge) if ridge else (unit_rows(statistics.means).T, 0.0)
+        # A class with no stored image scores below any cosine.
+        bias = jnp.where(statistics.counts > 0, bias, -2.0)
+        return state.with_memory(head={"kernel": kernel, "bias": bias})
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        head = state.memory["head"]
+        return _SHARPNESS * (features(state, images) @ head["kernel"] + head["bias"])
+
+    return method.replace(init=init, end_task=end_task, predict=predict)

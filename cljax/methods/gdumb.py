@@ -1,0 +1,107 @@
+"""A greedy sampler and a dumb learner, GDumb (Prabhu, Torr and Dokania, 2020)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.backends.keys import split
+from cljax.config.benchmarks import MNIST
+from cljax.config.declaring import BatchSize, BufferSize, Share, declare
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.data.augment import cut_and_mix
+from cljax.memory.balanced import add_balanced
+from cljax.models.network import merged, train_forward
+from cljax.objectives import cross_entropy
+from cljax.steps.replay import empty_buffer
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+
+_PRESETS = {
+    "*": {"train.epochs": 256.0, "method.replay_batch_size": 16},
+    MNIST: {"train.epochs": 64.0, "method.cutmix": 0.0},
+    "mnist360": {"train.epochs": 1.0},  # so that it is refused for its lack of boundaries
+    "sample": {"scenario.kind": "split"},
+}
+
+
+@declare(
+    "GDumb",
+    "keeps a balanced buffer, and trains a new network on that alone",
+    presets=_PRESETS,
+    rates={"*": 0.05},
+)
+def gdumb(
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 16,
+    cutmix: Share = 0.5,
+) -> Method:
+    """Reads each task once, then starts over and trains on the buffer for the setup's epochs.
+
+    `cutmix` is the probability that a batch is mixed with itself, shifted by one image.
+    """
+    setup.require_boundaries("GDumb")
+    optimizer = setup.replace(schedule=setup.schedule or _restarts).optimizer_for("buffer", _sgd)
+    steps_per_epoch = math.ceil(buffer_size / replay_batch_size)
+
+    def init(key: jax.Array) -> State:
+        state = optimizer.init(setup.new_state(key))
+        if setup.is_pretrained:  # other weights can be drawn again
+            state = state.with_memory(start=(setup.trained(state.params), state.batch_stats))
+        return state.with_memory(buffer=empty_buffer(setup, buffer_size))
+
+    def keep(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        rows = {"images": batch.images, "labels": batch.labels}
+        buffer = add_balanced(state.memory["buffer"], rows, key, batch.mask, setup.num_classes)
+        return state.with_memory(buffer=buffer), {}
+
+    def start_over(state: State, key: jax.Array) -> State:
+        fresh = setup.new_state(key)
+        params, batch_stats = state.memory.get("start", (fresh.params, fresh.batch_stats))
+        params = merged(state.params, setup.trained(params))
+        return optimizer.init(state.replace(params=params, batch_stats=batch_stats))
+
+    def train(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        draw_key, augment_key, area_key, box_key, dropout_key = split(key, 5)
+        rows, mask = shard_rows(state.memory["buffer"].sample(replay_batch_size, draw_key))
+        inputs, labels = setup.training_inputs(rows["images"], augment_key), rows["labels"]
+        partners = jnp.arange(1, len(mask) + 1) % mask.sum().clip(1)  # the real rows come first
+        area, chance = jax.random.uniform(area_key, (2,))
+        inputs, share = cut_and_mix(inputs, inputs[partners], area * (chance < cutmix), box_key)
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            outputs, batch_stats = train_forward(
+                setup.network, params, state.batch_stats, inputs, mask, dropout_key
+            )
+            own, other = (
+                cross_entropy(outputs["class"], y, mask) for y in (labels, labels[partners])
+            )
+            return (1 - share) * own + share * other, batch_stats
+
+        steps = 1 if batch.steps is None else batch.steps
+        clock = batch.replace(epoch=batch.step // steps_per_epoch, epochs=steps / steps_per_epoch)
+        return optimizer.descend(state, clock, loss_of)
+
+    def stages(task: int) -> tuple[Stage, ...]:
+        epochs = setup.epochs_of(task)
+        steps = math.ceil(epochs * steps_per_epoch)
+        return Stage("keep", 1, keep), Stage("buffer", epochs, train, start_over, steps=steps)
+
+    return Method(init=init, stages=stages, predict=setup.predict, setup=setup)
+
+
+def _sgd(rate: float) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.clip_by_global_norm(10), optax.add_decayed_weights(1e-6), optax.sgd(rate, 0.9)
+    )
+
+
+def _restarts(batch: Batch) -> jax.Array:
+    """An epoch at a tenth of the rate, then cosines down to a hundredth, each twice as long.
+
+    The last is half of the training, so 256 epochs have the periods 1, 2, … 128.
+    """
+    phase = 2 * jnp.frexp(batch.progress)[0] - 1
+    return jnp.where(batch.epoch < 1, 0.1, 0.01 + 0.99 * (1 + jnp.cos(jnp.pi * phase)) / 2)

@@ -1,0 +1,68 @@
+"""Maximally interfered retrieval, MIR (Aljundi et al., 2019)."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.backends.keys import split
+from cljax.config.benchmarks import DOMAIN_IL
+from cljax.config.declaring import BatchSize, BufferSize, declare
+from cljax.core import Batch, PyTree, State
+from cljax.data.augment import to_float
+from cljax.errors import UserError
+from cljax.models.network import train_forward
+from cljax.objectives import cross_entropy
+from cljax.steps.replay import replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.supervised import Replay, Supervised, supervised
+
+
+@declare(
+    "MIR",
+    "replays the stored images that the new batch would harm most",
+    presets={DOMAIN_IL: {"method.candidates": 640}},
+)
+def mir(
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    candidates: BatchSize = 50,
+) -> Supervised:
+    """ER, on those of `candidates` stored images with the largest ℓ(θ′) − ℓ(θ).
+
+    θ′ is the optimiser's step on the batch alone, which is then thrown away.
+    """
+    if candidates < replay_batch_size:
+        raise UserError(
+            f"MIR replays {replay_batch_size} of its {candidates} candidates. "
+            "Raise method.candidates, or lower method.replay_batch_size."
+        )
+    optimizer = setup.optimizer_for("supervised")
+
+    def retrieve(state: State, batch: Batch, drawn: Replay, key: jax.Array) -> Replay:
+        (rows, mask), (augment_key, dropout_key) = drawn, split(key)
+        incoming = setup.training_inputs(batch.images, augment_key)
+        stored = shard_rows(to_float(rows["images"]))
+
+        def logits(params: PyTree, inputs: jax.Array, mask: jax.Array) -> jax.Array:
+            variables = params, state.batch_stats
+            return train_forward(setup.network, *variables, inputs, mask, dropout_key)[0]["class"]
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            loss = cross_entropy(logits(params, incoming, batch.mask), batch.labels, batch.mask)
+            return loss, state.batch_stats
+
+        trial = optimizer.descend(state, batch, loss_of)[0]
+        before, after = (
+            optax.softmax_cross_entropy_with_integer_labels(
+                logits(params, stored, mask), rows["labels"]
+            )
+            for params in (state.params, trial.params)
+        )
+        harm = jnp.where(mask, after - before, -jnp.inf)
+        # In the order drawn, so that rounding in a near tie does not reorder the batch.
+        chosen = jnp.sort(jax.lax.top_k(harm, min(replay_batch_size, len(mask)))[1])
+        return jax.tree.map(lambda column: column[chosen], drawn)
+
+    return supervised(setup, replay_rule(setup, buffer_size, candidates).replace(retrieve=retrieve))

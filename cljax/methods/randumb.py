@@ -1,0 +1,97 @@
+"""Random Fourier features and a linear discriminant, RanDumb (Prabhu et al., 2024)."""
+
+import math
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.keys import split
+from cljax.config.benchmarks import ONLINE, PHOTOS
+from cljax.config.declaring import between, declare
+from cljax.core import Batch, Method, Metrics, Stage, State
+from cljax.data.augment import to_float
+from cljax.errors import UserError
+from cljax.memory.class_statistics import PackedStatistics
+from cljax.steps.setup import Setup
+
+# The sums do not depend on the batch, and each step passes over all of the scatter.
+_PRESETS = {
+    "*": {"train.batch_size": 500, "run.log_steps": 20, "model.standardize": True},
+    (*ONLINE, *PHOTOS, "cifar10_small"): {"method.mirror": True},
+    ONLINE: {"method.features": 25_000},
+    "sample": {"scenario.kind": "split", "method.features": 1000},
+}
+_MOST_VALUES = 2**29  # of the projection: 2 GiB
+
+
+@declare(
+    "RanDumb",
+    "a linear discriminant on random features of the pixels",
+    presets=_PRESETS,
+    has_own_budget=True,
+)
+def randumb(
+    setup: Setup, features: Annotated[int, between(2, 32_768)] = 2000, mirror: bool = False
+) -> Method:
+    """LDA on z = √(2/D)·cos(xW + b), with W ~ N(0, 2γ) and b ~ U(0, 2π). No network trains.
+
+    γ is 1/(values in an image · their variance in the first task). With `mirror`, each training
+    image also counts mirrored.
+    """
+    values, classes = math.prod(setup.image_shape), setup.num_classes
+    if values * features > _MOST_VALUES:
+        raise UserError(
+            f"RanDumb's projection would have {values:,} × {features:,} values, and the limit is "
+            f"{_MOST_VALUES:,}. Lower data.image_size or method.features."
+        )
+
+    def pixels_of(images: jax.Array) -> jax.Array:
+        standardised = setup.network.standardize(to_float(images))
+        return standardised.astype(jnp.float32).reshape(len(images), -1)
+
+    def features_of(state: State, images: jax.Array) -> jax.Array:
+        count, total, squares = state.memory["moments"]
+        variance = squares / count.clip(1) - jnp.square(total / count.clip(1))
+        pixels = pixels_of(images) * jnp.sqrt(2 / (values * variance.clip(1e-6)))
+        angles = jnp.matmul(pixels, state.memory["projection"], precision="highest")
+        return math.sqrt(2 / features) * jnp.cos(angles + state.memory["phases"])
+
+    def init(key: jax.Array) -> State:
+        projection_key, phase_key = split(key)
+        return setup.empty_state().with_memory(
+            moments=jnp.zeros(3),
+            projection=jax.random.normal(projection_key, (values, features)),
+            phases=jax.random.uniform(phase_key, (features,), maxval=2 * jnp.pi),
+            statistics=PackedStatistics.empty(classes, features),
+            weights=jnp.zeros((features, classes)),
+            biases=jnp.zeros(classes),
+        )
+
+    def measure(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        pixels = pixels_of(batch.images)
+        moments = jnp.stack([((pixels**power).mean(1) * batch.mask).sum() for power in range(3)])
+        return state.with_memory(moments=state.memory["moments"] + moments), {}
+
+    def accumulate(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        views = [batch.images, batch.images[:, :, ::-1]] if mirror else [batch.images]
+        labels, mask = (jnp.tile(column, len(views)) for column in (batch.labels, batch.mask))
+        rows = features_of(state, jnp.concatenate(views))
+        return state.with_memory(statistics=state.memory["statistics"].add(rows, labels, mask)), {}
+
+    def solve(state: State) -> State:
+        weights, biases = state.memory["statistics"].unpacked().discriminant()
+        return state.with_memory(weights=weights, biases=biases)
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        rows, memory = features_of(state, images), state.memory
+        return jnp.matmul(rows, memory["weights"], precision="highest") + memory["biases"]
+
+    stages = Stage("variance", 1, measure), Stage("statistics", 1, accumulate)
+    return Method(
+        init=init,
+        stages=lambda task: stages[1:] if task else stages,
+        predict=predict,
+        end_task=solve,
+        setup=setup,
+    )

@@ -1,0 +1,85 @@
+"""Supervised contrastive replay, SCR (Mai et al., 2021)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.fusion import only_after
+from cljax.backends.keys import split
+from cljax.config.benchmarks import MNIST, ONLINE, RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, Positive, Share, declare
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.data.augment import contrastive_view, to_float
+from cljax.methods.buffer_head import with_buffer_head
+from cljax.models.heads import HiddenLayerHead
+from cljax.models.network import with_heads
+from cljax.objectives import supcon_loss
+from cljax.steps.contrastive import embed_views
+from cljax.steps.replay import add_batch, replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.supervised import with_replay
+
+_PRESETS = {
+    MNIST: {"method.least_area": 0.7},  # a smaller crop may show another digit
+    (*ONLINE, "split_mnist"): {"method.replay_batch_size": 100},
+}
+_JITTER = 0.5  # of SimCLR's
+
+
+@declare(
+    "SCR",
+    "supervised contrastive replay, and the nearest class mean",
+    presets=_PRESETS,
+    rates=RIVAL_RATES,
+)
+def scr(
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 100,
+    temperature: Positive = 0.1,
+    least_area: Share = 0.2,
+    review_rate: Share = 0.1,
+) -> Method:
+    """SupCon between the batch with its replay, as they are, and one view of each image.
+
+    After a task it passes once over the buffer, with steps `review_rate` times as long. Views keep
+    at least `least_area`, and are flipped if the setup augments.
+    """
+    setup = setup.replace(network=with_heads(setup.network, projection=HiddenLayerHead(128)))
+    rule = replay_rule(setup, buffer_size, replay_batch_size)
+    optimizer = setup.optimizer_for("contrastive")
+    reviewer = setup.replace(schedule=lambda batch: review_rate).optimizer_for("contrastive")
+    size = min(replay_batch_size, buffer_size)
+
+    def init(key: jax.Array) -> State:
+        state = optimizer.init(setup.new_state(key))
+        return state.with_memory(**rule.init_memory(state.params))
+
+    def loss(
+        state: State, params: PyTree, rows: tuple[jax.Array, ...], key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
+        (images, labels, mask), (view_key, dropout_key) = rows, split(key)
+        plain = to_float(images)
+        views = plain, contrastive_view(plain, view_key, least_area, setup.augment, _JITTER)
+        a, b, stats = embed_views(setup, params, state.batch_stats, views, mask, dropout_key)
+        return supcon_loss(a, b, labels, temperature=temperature, mask=mask), stats
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        replay_key, loss_key, buffer_key = split(key, 3)
+        rows = with_replay(rule, state, batch, replay_key)[:3]
+        after, metrics = optimizer.descend(state, batch, lambda p: loss(state, p, rows, loss_key))
+        return add_batch(after, "buffer", batch, only_after(buffer_key, metrics["loss"])), metrics
+
+    def review(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        buffer, slots = state.memory["buffer"], batch.step * size + jnp.arange(size)
+        mask = slots < jnp.minimum(buffer.offered, buffer_size)
+        rows = shard_rows((buffer.rows["images"][slots], buffer.rows["labels"][slots], mask))
+        after, metrics = reviewer.descend(state, batch, lambda p: loss(state, p, rows, key))
+        # Past the filled slots there is nothing for BatchNorm to measure.
+        return jax.tree.map(lambda a, b: jnp.where(mask[0], a, b), after, state), metrics
+
+    closing = [Stage("review", 1, review, steps=math.ceil(buffer_size / size))] * (review_rate > 0)
+    stages = setup.each_task(Stage("contrastive", setup.epochs, step), *closing)
+    return with_buffer_head(Method(init=init, stages=stages, predict=setup.predict, setup=setup))
