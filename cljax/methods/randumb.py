@@ -19,7 +19,7 @@ from cljax.steps.setup import Setup
 _PRESETS = {
     "*": {"train.batch_size": 500, "run.log_steps": 20, "model.standardize": True},
     (*ONLINE, *PHOTOS, "cifar10_small"): {"method.mirror": True},
-    ONLINE: {"method.features": 25_000},
+    ONLINE: {"method.features": 10_000},  # the paper has 25,000, which take 1.6 GB
     "sample": {"scenario.kind": "split", "method.features": 1000},
 }
 _MOST_VALUES = 2**29  # of the projection: 2 GiB

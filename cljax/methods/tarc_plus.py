@@ -1,6 +1,6 @@
 """TARC+, cljax's own composition: TARC's rotation stage, with two averages at test time."""
 
-from cljax.config.benchmarks import DOMAIN_IL
+from cljax.config.benchmarks import DOMAIN_IL, ONLINE
 from cljax.config.declaring import AuxiliaryLoss, ContrastiveLoss, Share, Weight, declare
 from cljax.core import Method
 from cljax.errors import UserError
@@ -14,6 +14,15 @@ _PRESETS = {
     "mnist360": {"method.gamma": 0.5},
     ("rot_mnist", "perm_mnist", "split_mnist"): {"train.epochs": 2.0},  # TARC's budget
     DOMAIN_IL: {"method.beta": 0.0},  # tasks turn their images, so a turn has no fixed look
+    # The head and the average were chosen on validation data.
+    ONLINE: {
+        "method.replay_batch_size": 30,
+        "method.auxiliary": "none",
+        "method.average_turns": False,
+        "method.average_power": 25.0,
+        "method.buffer_head": True,
+        "method.head_mirror": True,
+    },
 }
 
 

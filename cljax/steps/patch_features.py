@@ -105,9 +105,8 @@ class PatchBank(Replaceable):
         def of_one(image: jax.Array) -> jax.Array:
             views = jnp.stack([image, image[:, ::-1]] if mirror else [image])
             windows = _normalised_patches(views, self.size)
-            pooling = np.tile(_pooling_matrix(*windows.shape[1:3], columns), len(views)) / len(
-                views
-            )
+            pooling = _pooling_matrix(windows.shape[1], windows.shape[2], columns)
+            pooling = np.tile(pooling, len(views)) / len(views)
             responses = windows.reshape(-1, windows.shape[-1]) @ self.filters + self.offsets
             pooled = [pooling @ jax.nn.relu(sign * responses - threshold) for sign in (1, -1)]
             return jnp.sqrt(jnp.concatenate(pooled)).ravel()
