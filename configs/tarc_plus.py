@@ -1,4 +1,4 @@
-"""TARC+: the best composition at TARC's budget.
+"""TARC+, cljax's own composition.
 
     python -m cljax.main --config configs/tarc_plus.py[:BENCHMARK]
 
