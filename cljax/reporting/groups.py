@@ -146,7 +146,9 @@ def _section(groups: list[Group]) -> Section:
     problem = _problem(groups[0].runs[0])
     is_validation = problem["scored_on"] == "validation"
     groups.sort(key=_by_validation_accuracy if is_validation else _by_name)
-    kind, tasks = problem.get("scenario.kind", ""), len(groups[0].runs[0].results["tasks"])
+    kind, tasks = problem.get("scenario.kind", ""), problem.get("scenario.num_tasks")
+    if kind == "domains":  # the data decides their number
+        tasks = len(groups[0].runs[0].results["tasks"])
     detail = (
         f"{_KINDS.get(kind, kind)}, {'one stream' if kind == 'mnist360' else f'{tasks} tasks'}. "
         f"Accuracy in percent on {problem['scored_on']} data."

@@ -123,7 +123,7 @@ def test_a_sweep_shares_its_work_and_goes_on_past_bad_runs(
         if file.is_file():
             file.write_bytes(b"")
     calls = []
-    for name in ("load_dataset", "make_programs"):
+    for name in ("dataset_of", "make_programs"):
         real = getattr(subject, name)
         monkeypatch.setattr(subject, name, lambda *a, f=real: calls.append(f) or f(*a))
     assert main(["analyze", str(sweep), "--only=task_bias", "--images=7"]) == 2
