@@ -59,9 +59,11 @@ def load(workdir: os.PathLike[str] | str) -> "Model":
 
 def learn(
     model_dir: os.PathLike[str] | str,
-    data: os.PathLike[str] | str,
+    data: Any,
     config: ConfigDict | str | None = None,
     *,
+    labels: Any = None,
+    sums_only: bool = False,
     overrides: Mapping[str, Any] | None = None,
     skip_unreadable: bool = False,
     again: bool = False,
@@ -74,9 +76,12 @@ def learn(
 
     Args:
       model_dir: a new or empty folder, a model's, or a finished run's.
-      data: a folder with a folder for each class, or a CSV, `.npz` or Parquet file.
+      data: a folder with a folder for each class, or a CSV, `.npz` or Parquet file. Or images
+        from memory, as `Model.predict` takes them, with `labels` or as a pair with them.
       config: for a new model, a method's name or a config; by default the analytic head on a
-        pretrained ResNet-50.
+        pretrained DINOv2-small.
+      labels: one for each image from memory, or one for all.
+      sums_only: whether a new model keeps no image's features, and so allows fewer corrections.
       overrides: config fields by dotted path. On an existing model they hold for this call, and
         may not change the method or the network.
       skip_unreadable: whether to pass over unreadable images with a warning.
@@ -91,7 +96,5 @@ def learn(
     from cljax.learner.store import Store
 
     store = Store(absolute(model_dir))
-    learned = learning.learn(
-        store, data, config, overrides or {}, skip_unreadable, again, value_range, **options
-    )
-    return Model(store, *learned)
+    given = overrides or {}, skip_unreadable, again, value_range, labels, sums_only
+    return Model(store, *learning.learn(store, data, config, *given, **options))

@@ -23,7 +23,16 @@ OTHER_COMBINATIONS = [
     if f"{base}+{name}" not in ALL_METHODS
 ]
 
+# These work inside a vision transformer.
+NEED_A_VIT = ("aper", "ranpac", "l2p", "dualprompt", "coda_prompt")
+
 _TINY = {
+    "model.pretrained": "",
+    "model.input_size": 0,
+    "method.adapter_width": 4,
+    "method.tasks": 2,
+    "method.task_components": 3,
+    "method.alignment_epochs": 1,
     "scenario.kind": "split",
     "scenario.num_tasks": 2,
     "model.hidden": (16, 16),
@@ -64,6 +73,8 @@ def tiny_config(method, source, overrides=None):
     tiny = {path: value for path, value in _TINY.items() if path in fields}
     if base == "rrr":
         tiny["model.name"] = "convnet"
+    if name in NEED_A_VIT:
+        tiny |= {"model.name": "vit", "model.width": 16, "model.depth": 2, "model.patch_size": 7}
     return resolve(with_overrides(config, tiny | {"data.source": str(source)} | (overrides or {})))
 
 

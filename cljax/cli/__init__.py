@@ -9,7 +9,7 @@ from typing import Any
 
 import cljax
 from cljax.backends.allocator import keep_freed_memory
-from cljax.cli import analyze, learner, listing, report, sweep, train
+from cljax.cli import analyze, cache, inspecting, learner, listing, predicting, report, sweep, train
 from cljax.cli.arguments import Parser, split_overrides
 from cljax.errors import CljaxError, UserError, unknown
 from cljax.io.storage import cache_dir
@@ -40,7 +40,7 @@ def _dispatch(argv: list[str]) -> None:
     parser = Parser(prog="cljax", description="Continual learning for image classifiers.")
     parser.add_argument("--version", action="version", version=f"cljax {cljax.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, sweep, analyze, report, learner, listing):
+    for module in (train, sweep, analyze, report, learner, inspecting, predicting, listing, cache):
         module.add_commands(commands)
     if not argv:
         raise UserError("Name a command, such as: cljax train --config tarc. See cljax --help.")

@@ -20,6 +20,8 @@ class Benchmark:
         } | self.further
 
 
+_VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
 BENCHMARKS: dict[str, Benchmark] = {
     "sample": Benchmark("the bundled MNIST sample; needs no network", "mnist_sample", "rotated", 5),
     "split_mnist": Benchmark("Class-IL, 5 tasks of 2 digits", "mnist", "split", 5),
@@ -44,6 +46,31 @@ BENCHMARKS: dict[str, Benchmark] = {
         10,
         {"scenario.order_seed": 1993},
     ),
+    "cifar100_vit": Benchmark(
+        "as cifar100_b0, from a ViT-B/16 that was pretrained on ImageNet-21k",
+        "cifar100",
+        "split",
+        10,
+        {
+            "scenario.order_seed": 1993,
+            "model.pretrained": "timm/vit_base_patch16_224.augreg_in21k",
+            "model.input_size": 224,
+            "model.raw_inputs": True,
+        },
+    ),
+    "cifar100_vit_small": Benchmark(
+        "cifar100_vit for CPUs: ViT-tiny at 96 pixels, on 20 images of each class",
+        "cifar100",
+        "split",
+        10,
+        {
+            "scenario.order_seed": 1993,
+            "model.pretrained": _VIT_TINY,
+            "model.input_size": 96,
+            "data.train_per_class": 20,
+            "data.test_per_class": 20,
+        },
+    ),
     "stl10": Benchmark("Class-IL, 5 tasks of 2 classes, 96×96", "stl10", "split", 5),
     "tiny_imagenet": Benchmark(
         "Class-IL, 10 tasks of 20 classes, 64×64", "tiny_imagenet", "split", 10
@@ -67,6 +94,7 @@ BENCHMARKS: dict[str, Benchmark] = {
 DOMAIN_IL = ("sample", "rot_mnist", "perm_mnist")
 MNIST = (*DOMAIN_IL, "split_mnist", "disjoint_mnist", "mnist360")
 ONLINE = ("cifar10_online", "cifar100_online")
+VIT = ("cifar100_vit", "cifar100_vit_small")
 PHOTOS = ("cifar10", "svhn", "cifar100", "cifar100_b0", "stl10", "tiny_imagenet", "imagenet100")
 
 # The networks and budgets of the OWM paper.
@@ -87,6 +115,26 @@ DISJOINT_MNIST = {
     "train.batch_size": 40,
     "run.eval_batch_size": 1000,
 }
+
+_VIT_BUDGET = {
+    "train.batch_size": 16,
+    "train.epochs": 5.0,
+    "run.eval_batch_size": 50,
+    "run.log_steps": 20,
+}
+_VIT_BUDGETS: dict[Any, dict[str, Any]] = {
+    "cifar100_vit": {"train.augment": True},
+    "cifar100_vit_small": {"train.epochs": 3.0},
+}
+# What the methods for pretrained transformers start from. A method's own keys are tuples.
+ON_A_VIT: dict[Any, dict[str, Any]] = {
+    "*": _VIT_BUDGET,
+    tuple(name for name in BENCHMARKS if name not in VIT): {"model.pretrained": _VIT_TINY},
+    MNIST: {"model.input_size": 64},
+    "sample": {"scenario.kind": "split", "train.epochs": 1.0},
+    "mnist360": {"train.epochs": 1.0},
+} | _VIT_BUDGETS
+ADAPTERS = {("cifar100_vit",): {"train.batch_size": 48, "train.epochs": 20.0}}
 
 # What ER gets, and so every method that has no preset of its own. Most are the TARC paper's.
 ER_BUDGETS: dict[Any, dict[str, Any]] = {
@@ -114,6 +162,8 @@ ER_BUDGETS: dict[Any, dict[str, Any]] = {
         "method.replay_batch_size": 10,
         "run.eval_batch_size": 50,
     },
+    VIT: _VIT_BUDGET | {"method.replay_batch_size": 16},
+    **_VIT_BUDGETS,
     "imagenet100": {"model.stem": "imagenet", "run.eval_batch_size": 16},
     "stl10": {"train.epochs": 100.0, "run.eval_batch_size": 32},
     "tiny_imagenet": {"train.epochs": 100.0, "run.eval_batch_size": 64},
@@ -124,6 +174,7 @@ ER_RATES: dict[Any, Any] = {
     (*DOMAIN_IL, "mnist360"): 0.2,
     "split_mnist": {200: 0.01, "*": 0.1},
     "images": 0.02,
+    VIT: 0.01,
     ("stl10", "tiny_imagenet"): {500: 0.03, "*": 0.1},
 }
 # Those that ER's rivals have in the TARC paper.

@@ -94,6 +94,8 @@ def _check_together(flat: Mapping[str, Any]) -> None:
         raise UserError("train.momentum is for train.optimizer=sgd. Adam has its own; drop it.")
     if flat["model.name"] == "convnet" and not flat["model.channels"]:
         raise UserError("A convnet needs at least one block. Set model.channels.")
+    if flat["model.name"] == "vit" and flat["model.width"] % flat["model.heads"]:
+        raise UserError("A ViT's model.width must be a multiple of model.heads. Change one.")
     _check_scenario(flat)
 
 
@@ -138,5 +140,6 @@ def without_later_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
     if (name := flat.get("method.base") or flat["method.name"]) in METHODS:
         usual["train.optimizer"] = METHODS[name].optimizer
     if entry := METHODS.get(flat["method.name"]):
-        usual |= {f"method.{key}": entry.fields[key].default for key in entry.later_fields}
+        for each in (entry, *(METHODS[base] for base in entry.bases)):
+            usual |= {f"method.{key}": each.fields[key].default for key in each.later_fields}
     return {k: v for k, v in flat.items() if k not in usual or plain(v) != usual[k]}

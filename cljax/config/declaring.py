@@ -108,5 +108,5 @@ def on_benchmark(table: ByBenchmark, benchmark: str) -> list[Any]:
     return [
         value
         for key, value in table.items()
-        if key == "*" or benchmark in ((key,) if isinstance(key, str) else key)
+        if {"*", benchmark} & ({key} if isinstance(key, str) else set(key))
     ]

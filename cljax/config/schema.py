@@ -83,7 +83,7 @@ def _are_texts(values: tuple[Any, ...]) -> bool:
 
 
 def _is_network(name: str) -> bool:
-    return name in ("mlp", "convnet", "resnet18") or ":" in name
+    return name in ("mlp", "convnet", "resnet18", "vit") or ":" in name
 
 
 _FIRST_FIELDS: dict[str, Field] = {
@@ -103,7 +103,7 @@ _FIRST_FIELDS: dict[str, Field] = {
     "scenario.class_order": Field((), tuple, "class names or indices, such as (3,1,0,2)"),
     "scenario.shuffle_classes": switch(False),
     "model.name": Field(
-        "mlp", str, "one of mlp, convnet, resnet18, or file.py:Module", _is_network
+        "mlp", str, "one of mlp, convnet, resnet18, vit, or file.py:Module", _is_network
     ),
     "model.pretrained": text(),
     "model.init_from": text(),
@@ -155,6 +155,14 @@ LATER_FIELDS: dict[str, Field] = {
     "scenario.blur": fraction(0.1),
     "scenario.domain_order": Field((), tuple, "names of domains, such as (amazon,dslr)"),
     "run.eval_steps": whole(0, least=0),
+    "data.train_per_class": whole(0, least=0),
+    "data.test_per_class": whole(0, least=0),
+    "model.depth": whole(6, most=64),
+    "model.heads": whole(2, most=64),
+    "model.patch_size": whole(4, most=64),
+    "model.lora_rank": whole(0, least=0, most=1024),
+    "model.input_size": whole(0, least=0, most=1024),
+    "model.raw_inputs": switch(False),
 }
 FIELDS = _FIRST_FIELDS | LATER_FIELDS
 

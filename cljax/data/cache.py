@@ -23,7 +23,7 @@ from cljax.data.sources import reading
 from cljax.errors import CljaxError, UserError
 from cljax.io.storage import cache_dir
 
-_DECODER_VERSION = 2  # raise it whenever the same files would give other pixels or labels
+_DECODER_VERSION = 3  # raise it whenever the same files would give another entry
 _ITEMS_AT_ONCE = 256
 _RANGE_HINT = "Set black and white with --value-range LOW HIGH (data.value_range)."
 SKIP_HINT = "Mend or remove it, or skip such files: --skip-unreadable (data.skip_unreadable)."
@@ -39,6 +39,7 @@ class Decoded:
       labels: the class name of each image.
       class_names: those that occur, in the source's order or else in natural order.
       digests: uint64 [N], a hash of each image's pixels and label.
+      origins: where each came from.
     """
 
     pixels: Path
@@ -46,6 +47,7 @@ class Decoded:
     labels: Sequence[str]
     class_names: Sequence[str]
     digests: np.ndarray
+    origins: Sequence[str] = ()
 
     def load(self) -> np.ndarray:
         return np.fromfile(self.pixels, np.uint8).reshape(-1, *self.image_format.shape)
@@ -107,7 +109,9 @@ def _open_entry(folder: Path, wanted: ImageFormat) -> Decoded:
     if (ends := image_format.value_range) != wanted.value_range:
         logger.info("In deep images, %g is taken as black and %g as white. %s", *ends, _RANGE_HINT)
     digests = np.load(folder / "digests.npy")
-    return Decoded(pixels, image_format, index["labels"], index["class_names"], digests)
+    return Decoded(
+        pixels, image_format, index["labels"], index["class_names"], digests, index["origins"]
+    )
 
 
 def _items(split: Split) -> Iterator[Item]:
@@ -116,7 +120,7 @@ def _items(split: Split) -> Iterator[Item]:
 
 
 def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folder: Path) -> None:
-    labels, digests, skipped = [], bytearray(), list[str]()
+    labels, origins, digests, skipped = [], [], bytearray(), list[str]()
     try:
         if not skip_unreadable:
             # Headers are quick, so a missing or huge file is named before the long decoding.
@@ -133,6 +137,7 @@ def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folde
                 data = pixels.tobytes()
                 file.write(data)
                 labels.append(item.label)
+                origins.append(item.origin)
                 digests += hashlib.sha256(data + os.fsencode(item.label)).digest()[:8]
     except UnreadableImage as error:
         raise UnreadableImage(f"{error}\n{SKIP_HINT}") from error
@@ -147,6 +152,7 @@ def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folde
     index = {
         "format": dataclasses.asdict(image_format),
         "labels": labels,
+        "origins": origins,
         "class_names": class_names,
         "skipped": skipped,
     }

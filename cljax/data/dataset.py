@@ -27,6 +27,8 @@ class DataRequest(ReadOptions):
     test_fraction: float = 0.2
     validation_fraction: float = 0.0
     class_list: str = ""
+    train_per_class: int = 0
+    test_per_class: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +84,7 @@ def load_dataset(
                 "Check its spelling, or choose classes with data.class_list."
             )
         test = as_examples(parts[1], class_names, resident_mb)
+    train, test = train.first(data.train_per_class), test.first(data.test_per_class)
     content = b"".join(part.digests.tobytes() for part in parts) + repr(list(class_names)).encode()
     record = {
         "source": data.source,

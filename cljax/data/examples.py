@@ -51,6 +51,13 @@ class Examples:
     def of_classes(self, classes: Sequence[int]) -> "Examples":
         return self.select(np.flatnonzero(np.isin(self.labels, classes)))
 
+    def first(self, per_class: int) -> "Examples":
+        """Keeps each class's first examples; with 0, all."""
+        if not per_class:
+            return self
+        rows = [np.flatnonzero(self.labels == k)[:per_class] for k in np.unique(self.labels)]
+        return self.select(np.sort(np.concatenate(rows)))
+
     def transformed(self, transform: Callable[[np.ndarray], np.ndarray]) -> "Examples":
         return dataclasses.replace(self, read=lambda positions: transform(self.read(positions)))
 

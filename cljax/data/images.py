@@ -33,6 +33,8 @@ class ImageFormat:
       interpolation: one of Pillow's filters, in lower case.
       value_range: the values of black and white in images of more than 8 bits.
       legacy_decoding: for models of version 0.1.0: applies no ICC profile and measures no range.
+      framing: `timm` and `transformers` keep the shape, and round the crop's corner as those
+        libraries do. `stretch` scales each side on its own.
     """
 
     height: int = 0
@@ -43,6 +45,7 @@ class ImageFormat:
     interpolation: str = "bicubic"
     value_range: tuple[float, ...] = ()
     legacy_decoding: bool = False
+    framing: str = "timm"
 
     def __post_init__(self) -> None:
         ends = tuple(map(float, self.value_range))
@@ -131,12 +134,17 @@ def _in_8_bits(picture: Picture, item: Item, target: ImageFormat, lost: list[str
 
 
 def _fit(image: Image.Image, target: ImageFormat) -> Image.Image:
-    """Scales and crops as timm does, but never builds the parts that the crop would drop."""
+    """Scales and crops as the libraries do, but never builds the parts that the crop would drop."""
     scale = max(target.width / image.width, target.height / image.height) / target.crop
 
     def kept(side: int, wanted: int) -> tuple[float, float]:
-        scaled = int(side * scale + 1e-6)
-        start = round((scaled - wanted) / 2)
+        length = wanted / target.crop if target.framing == "stretch" else side * scale
+        scaled = int(length + 1e-6)
+        start = (
+            (scaled - wanted) // 2
+            if target.framing == "transformers"
+            else round((scaled - wanted) / 2)
+        )
         return start * side / scaled, (start + wanted) * side / scaled
 
     (left, right), (top, bottom) = (

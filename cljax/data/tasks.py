@@ -10,7 +10,7 @@ from cljax.data.examples import Examples, ImageShape, concatenate
 from cljax.data.images import ImageFormat
 
 _PIXELS_FOR_STATISTICS = 2_000_000
-_DECODING = ("crop", "interpolation", "value_range", "legacy_decoding")
+_DECODING = ("crop", "interpolation", "value_range", "legacy_decoding", "framing")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,9 @@ class DataSpec:
     interpolation: str = "bicubic"
     value_range: tuple[float, ...] = ()
     legacy_decoding: bool = False
+    framing: str = "timm"
+    pretrained_options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    pretrained_revision: str = ""
 
     @property
     def image_format(self) -> ImageFormat:

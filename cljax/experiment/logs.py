@@ -18,13 +18,13 @@ from cljax.training.loop import Chunk
 _FLUSH_SECONDS = 10
 
 
-def progress_bar(total: int, done: int = 0, enabled: bool = True) -> tqdm:
+def progress_bar(total: int, done: int = 0, enabled: bool = True, unit: str = " steps") -> tqdm:
     """In a log file, the bar is redrawn only twice a minute."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         total=total,
         initial=done,
-        unit=" steps",
+        unit=unit,
         mininterval=interval,
         maxinterval=60,
         smoothing=0.02,

@@ -50,7 +50,8 @@ def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:
         first_epochs=train.first_epochs or None,
         has_own_network=is_users_own(model.name),
     )
-    return setup.freeze(*model.frozen)
+    lora = ("backbone", "!backbone.*.lora_*") if model.lora_rank else ()
+    return setup.freeze(*lora, *model.frozen)
 
 
 def build_method(config: ConfigDict, spec: DataSpec, backbone_weights: PyTree = None) -> Method:

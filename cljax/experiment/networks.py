@@ -15,13 +15,14 @@ from cljax.models.mlp import MLP
 from cljax.models.network import Network, classifier
 from cljax.models.pretrained import pretrained_backbone
 from cljax.models.resnet import ResNet
+from cljax.models.vit import ViT
 
 
 def build_network(model: ConfigDict, spec: DataSpec, seed: int = 0) -> Network:
     """Returns the backbone with a class head. `seed` is for an NNX module's first weights."""
     backbone: Any
     if spec.pretrained_architecture:
-        backbone = pretrained_backbone(spec.pretrained_architecture)
+        backbone = pretrained_backbone(spec.pretrained_architecture, **spec.pretrained_options)
     elif is_users_own(model.name):
         backbone = _users_module(model.name, seed)
     elif model.name == "mlp":
@@ -30,12 +31,23 @@ def build_network(model: ConfigDict, spec: DataSpec, seed: int = 0) -> Network:
         backbone = ConvNet(
             model.channels, model.hidden, model.kernel_size, model.dropout, model.use_bias
         )
+    elif model.name == "vit":
+        grid = max((model.input_size or spec.image_shape[0]) // model.patch_size, 1)
+        backbone = ViT(
+            model.width, model.depth, model.heads, 4 * model.width, model.patch_size, grid
+        )
     else:
         backbone = ResNet(width=model.width, imagenet_stem=model.stem == "imagenet")
-    standardize = model.standardize or spec.pretrained_architecture
+    if model.lora_rank:
+        if not isinstance(backbone, ViT):
+            raise UserError(
+                "model.lora_rank is for a ViT. Set model.pretrained to one, or drop it."
+            )
+        backbone = backbone.clone(lora_rank=model.lora_rank)
+    standardize = (model.standardize or spec.pretrained_architecture) and not model.raw_inputs
     mean, std = (spec.mean, spec.std) if standardize else ((0.0,), (1.0,))
-    dtype = jnp.dtype(model.dtype)
-    return classifier(backbone, spec.num_classes, model.use_bias, mean=mean, std=std, dtype=dtype)
+    options = {"mean": mean, "std": std, "dtype": jnp.dtype(model.dtype), "side": model.input_size}
+    return classifier(backbone, spec.num_classes, model.use_bias, **options)
 
 
 def _users_module(name: str, seed: int) -> Any:

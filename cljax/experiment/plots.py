@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-_MOST_CELLS_WITH_NUMBERS = 20
+_MOST_CELLS_WITH_NUMBERS, _MOST_NAMES = 20, 150
 
 
 def heatmap_png(
@@ -19,7 +19,8 @@ def heatmap_png(
 ) -> bytes:
     """Draws a matrix of percentages. Without `names`, rows and columns are numbered from 1."""
     rows, columns = percentages.shape
-    side = np.clip(0.38 * columns, 3.6, 9)
+    has_names = 0 < len(names) <= _MOST_NAMES
+    side = max(np.clip(0.38 * columns, 3.6, 9), has_names * (0.16 * columns + 2))
     figure = Figure((side + 1.6, max(side * rows / columns, 1) + 1), layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(
@@ -30,7 +31,7 @@ def heatmap_png(
     axes.set_title(title, parse_math=False, fontsize=11)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if 0 < len(names) <= 2 * _MOST_CELLS_WITH_NUMBERS:
+    if has_names:
         labels = [name if len(name) <= 24 else name[:23] + "…" for name in names]
         axes.set_xticks(range(1, columns + 1), labels, rotation=90, parse_math=False)
         axes.set_yticks(range(1, rows + 1), labels, parse_math=False)

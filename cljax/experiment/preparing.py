@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 from ml_collections import ConfigDict
 
 from cljax.config import resolve
-from cljax.core import PyTree, State
+from cljax.core import PyTree, State, path_name
 from cljax.data.dataset import Dataset, load_dataset
 from cljax.data.images import ImageFormat
 from cljax.data.scenarios import Scenario, make_tasks
@@ -18,8 +19,10 @@ from cljax.experiment.experiment import Experiment
 from cljax.experiment.methods import build_method
 from cljax.experiment.run_folder import RunFolder
 from cljax.experiment.states import load_state, read_record
+from cljax.io.feature_cache import FeatureCache
 from cljax.models.pretrained import read_card, read_weights
 from cljax.training.devices import make_mesh, to_host
+from cljax.training.encoding import Encoder
 from cljax.training.options import Options
 from cljax.training.programs import Programs
 from cljax.training.stopwatch import Stopwatch
@@ -38,10 +41,24 @@ def wanted_format(config: ConfigDict, folder: RunFolder | None = None) -> ImageF
     side, value_range = config.data.image_size, config.data.value_range
     if not config.model.pretrained:
         return ImageFormat(side, side, config.data.channels, value_range=value_range)
+    if config.model.input_size:
+        return ImageFormat(side, side, 3, value_range=value_range)
     card = read_card(config.model.pretrained)
-    side_for_small = 0 if side else min(_SIDE_FOR_SMALL_IMAGES, card.side)
+    whole_patches = _SIDE_FOR_SMALL_IMAGES - _SIDE_FOR_SMALL_IMAGES % card.options.get(
+        "patch_size", 1
+    )
+    side_for_small = 0 if side else min(whole_patches, card.side)
     side = side or card.side
-    return ImageFormat(side, side, 3, card.crop, side_for_small, card.interpolation, value_range)
+    return ImageFormat(
+        side,
+        side,
+        3,
+        card.crop,
+        side_for_small,
+        card.interpolation,
+        value_range,
+        framing=card.framing,
+    )
 
 
 def make_spec(
@@ -53,7 +70,12 @@ def make_spec(
         return spec
     card = read_card(config.model.pretrained)
     return dataclasses.replace(
-        spec, mean=card.mean, std=card.std, pretrained_architecture=card.architecture
+        spec,
+        mean=card.mean,
+        std=card.std,
+        pretrained_architecture=card.architecture,
+        pretrained_options=dict(card.options),
+        pretrained_revision=card.revision,
     )
 
 
@@ -84,7 +106,7 @@ def make_programs(
             state = final_state(RunFolder(config.model.init_from))
             weights = {part: getattr(state, part).get("backbone") for part in _WEIGHTS}
             return to_host(weights)
-        weights = read_weights(config.model.pretrained)
+        weights = read_weights(config.model.pretrained, spec.pretrained_revision)
         return {part: weights.get(part) for part in _WEIGHTS}
 
     return Programs(
@@ -94,6 +116,21 @@ def make_programs(
         stopwatch,
         read_backbone if config.model.pretrained or config.model.init_from else None,
     )
+
+
+def cached_programs(
+    config: ConfigDict, spec: DataSpec, stopwatch: Stopwatch | None = None
+) -> Programs:
+    """As `make_programs`. A frozen pretrained backbone's features then come through the cache."""
+    programs = make_programs(config, spec, stopwatch)
+    # Hosts must run the same programs, and their caches may differ.
+    if spec.pretrained_architecture and jax.process_count() == 1:
+        backbone = {"params": {"backbone": programs.abstract_state().params.get("backbone")}}
+        names = {path_name(path) for path, _ in jax.tree.leaves_with_path(backbone)}
+        if names and names <= programs.frozen:
+            setup = programs.method.setup
+            programs.encoder = Encoder(setup, FeatureCache(), config.run.eval_batch_size)
+    return programs
 
 
 def final_state(folder: RunFolder) -> State:
@@ -114,9 +151,12 @@ def prepare(config: ConfigDict, folder: RunFolder | None = None) -> Experiment:
     with stopwatch.timing("data"):
         data = dataset_of(config, wanted_format(config, folder))
         tasks, spec = tasks_of(config, data)
-        programs = make_programs(config, spec, stopwatch)
+        programs = cached_programs(config, spec, stopwatch)
         # Test images are read after every task, so transform them only once where they fit.
         if sum(task.test.nbytes for task in tasks) <= config.run.resident_mb * 2**20:
             tasks = [dataclasses.replace(task, test=task.test.in_memory()) for task in tasks]
     is_split = config.scenario.kind == "split"
-    return Experiment(config, tasks, spec, data.record, programs, options_of(config), is_split)
+    record = data.record
+    if spec.pretrained_revision:
+        record = record | {"pretrained_revision": spec.pretrained_revision}
+    return Experiment(config, tasks, spec, record, programs, options_of(config), is_split)

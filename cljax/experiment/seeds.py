@@ -42,7 +42,11 @@ def run_together(runs: Sequence[tuple[ConfigDict, RunFolder]]) -> None:
         stop = stack.enter_context(stop_requests())
         while groups:
             records, states = zip(*groups.popitem()[1], strict=True)
-            loop = StackedLoop([record.experiment for record in records], _stack(states))
+            first = records[0].experiment
+            if first.programs.encoder:
+                loop = Loop(first.programs, first.options, first.training_tasks, states[0])
+            else:
+                loop = StackedLoop([record.experiment for record in records], _stack(states))
             del states
             if records[0].experiment.options.profile:
                 loop.profiler = Profiler(records[0].folder.profile)
@@ -57,6 +61,7 @@ def _must_agree(record: Record) -> Any:
         record.history.position,
         tuple(len(task.train) for task in experiment.training_tasks),
         scaling,
+        experiment.programs.encoder,  # these runs share their features instead, one by one
     )
 
 

@@ -34,7 +34,7 @@ def _named_leaves(state: State) -> dict[str, Any]:
     return dict(sorted(leaves.items()))
 
 
-def _checksum(arrays_by_name: Iterable[np.ndarray], record: str) -> int:
+def checksum_of(arrays_by_name: Iterable[np.ndarray], record: str) -> int:
     checksum = zlib.crc32(record.encode())
     for array in arrays_by_name:
         checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
@@ -65,7 +65,7 @@ def write_arrays(
     Of NumPy arrays Orbax writes the first host's, which are those that the checksum is of. Of
     arrays on devices it would take a slice from each replica, and replicas can drift apart.
     """
-    checksum = _checksum(arrays.values(), record)
+    checksum = checksum_of(arrays.values(), record)
     metadata: Any = {"format_version": FORMAT_VERSION, "checksum": checksum, "record": record}
     metadata |= {"task": int(arrays.get("task", 0)), "frozen": frozen}
     try:
@@ -88,7 +88,7 @@ def write_arrays(
 
 
 def _verify(metadata: dict[str, Any], arrays_by_name: Iterable[np.ndarray]) -> None:
-    if _checksum(arrays_by_name, metadata.get("record", "{}")) != metadata["checksum"]:
+    if checksum_of(arrays_by_name, metadata.get("record", "{}")) != metadata["checksum"]:
         raise ValueError("its checksum does not match")
 
 
@@ -111,12 +111,14 @@ def _read(path: epath.Path, names: Iterable[str], metadata: dict[str, Any]) -> A
     return arrays
 
 
-def _read_version_1(path: epath.Path, names: list[str], metadata: dict[str, Any]) -> Arrays:
-    """It kept the analytic head's scatter whole."""
+def _read_version_1(path: epath.Path, names: dict[str, Any], metadata: dict[str, Any]) -> Arrays:
+    """It kept the analytic head's scatter whole, and had no limit on all held-out rows together."""
     packed, whole = "memory.statistics.triangle", "memory.statistics.scatter"
     arrays = _read(path, [whole if name == packed else name for name in names], metadata)
     if packed in names:
         arrays[packed] = np.asarray(jax.jit(pack)(arrays.pop(whole)))
+    for name in (name for name in names if name.startswith("memory.held_out.")):
+        arrays[name] = arrays[name][:, : names[name].shape[1]]
     return arrays
 
 
@@ -129,14 +131,12 @@ def load_state(path: epath.Path, abstract: Abstract) -> tuple[State, dict[str, A
         for part in link["path"].split("/"):
             place = place.parent if part == ".." else place / part
         arrays = _read(place, link["names"], link)
-    names = [name for name in _named_leaves(shapes) if name not in arrays]
+    names = {name: leaf for name, leaf in _named_leaves(shapes).items() if name not in arrays}
     arrays |= (_read_version_1 if metadata["format_version"] == 1 else _read)(path, names, metadata)
 
     def restored(key_path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
         name = path_name(key_path)
         array = arrays.pop(name) if leaf.size else np.zeros(leaf.shape, leaf.dtype)
-        if metadata["format_version"] == 1 and name.startswith("memory.held_out."):
-            array = array[:, : leaf.shape[1]]  # it had no limit on all classes' rows together
         if (array.dtype, array.shape) != (leaf.dtype, leaf.shape):
             raise ValueError(f"{name} is {array.dtype}{array.shape}, not {leaf.dtype}{leaf.shape}")
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: array[index])

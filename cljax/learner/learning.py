@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,35 +12,41 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from cljax.config import load_config, resolve
-from cljax.config.checks import identity
-from cljax.config.loading import has_benchmark, with_overrides
-from cljax.core import State
+from cljax.core import State, unchanged
 from cljax.data.cache import Decoded, decoded
 from cljax.data.dataset import as_examples
+from cljax.data.examples import Examples
 from cljax.data.images import ImageFormat
 from cljax.data.readers import Split, check_class_count, clean_label
 from cljax.data.readers.names import warn_of_twins
 from cljax.data.readers.options import ReadOptions
 from cljax.data.sources import open_source
-from cljax.data.tasks import DataSpec, Task
+from cljax.data.tasks import Task
 from cljax.errors import UserError
 from cljax.experiment.dropped import warn_of_unstored_classes
 from cljax.experiment.logs import progress_bar, show_chunk
-from cljax.experiment.preparing import make_programs, make_spec, options_of, wanted_format
-from cljax.io.storage import cache_dir, exclusive
-from cljax.learner.store import Call, Manifest, Store
-from cljax.training.devices import to_devices, to_host
+from cljax.experiment.preparing import (
+    cached_programs,
+    make_programs,
+    make_spec,
+    options_of,
+    wanted_format,
+)
+from cljax.io.storage import cache_dir
+from cljax.learner.inputs import as_split, format_of, is_path
+from cljax.learner.ledger import Ledger
+from cljax.learner.manifest import Call, Manifest
+from cljax.learner.refitting import has_fixed_features, refitted, resized
+from cljax.learner.repeats import unlearned_rows
+from cljax.learner.settings import read_options, settings_for
+from cljax.learner.store import Store, successor
+from cljax.memory.held_out import content_priorities
+from cljax.steps.closed_form import ClosedForm
+from cljax.training.encoding import pixel_digests, steady_batch_size
 from cljax.training.loop import Loop, Position
 from cljax.training.programs import Programs
 
-_DEFAULT_METHOD = "analytic"
-
-logger = logging.getLogger(__name__)
-
-
-def format_of(spec: DataSpec, value_range: Sequence[float] = ()) -> ImageFormat:
-    return dataclasses.replace(spec.image_format, value_range=(*value_range,) or spec.value_range)
+_IMAGES_AT_ONCE = 32
 
 
 @contextlib.contextmanager
@@ -60,106 +65,121 @@ def decoded_briefly(split: Split, wanted: ImageFormat, skip_unreadable: bool) ->
 
 def learn(
     store: Store,
-    data: os.PathLike[str] | str,
+    data: Any,
     config: ConfigDict | str | None,
     overrides: Mapping[str, Any],
     skip_unreadable: bool,
     again: bool,
     value_range: Sequence[float] = (),
+    labels: Any = None,
+    sums_only: bool = False,
     **options: Any,
 ) -> tuple[Manifest, Programs, State]:
     """See `cljax.learn`. Nothing in the folder changes until the very end."""
     before = store.read_manifest()
+    if sums_only and before and before.keeps_features:
+        raise UserError("This model keeps its images' features. --sums-only is for a new one.")
     if len(value_range):
         overrides = {**overrides, "data.value_range": tuple(map(float, value_range))}
-    settings = _settings(before, config, overrides)
+    settings = settings_for(before, config, overrides)
     options["skip_unreadable"] = skip_unreadable = skip_unreadable or settings.data.skip_unreadable
-    split = open_source(
-        as_source(data),
-        (),
-        _read_options(settings, not before or config is not None, overrides, options),
-    ).train
+    reading = read_options(settings, not before or config is not None, overrides, options)
+    number = len(before.calls) + 1 if before else 1
+    split = open_split(data, labels, reading, f"call {number}")
     value_range = settings.data.value_range
     wanted = format_of(before.spec, value_range) if before else wanted_format(settings)
-    with contextlib.ExitStack() as stack:
-        images = stack.enter_context(decoded_briefly(split, wanted, skip_unreadable))
-        stack.enter_context(exclusive(store.folder))
-        if store.read_manifest() != before:
-            raise UserError(f"Another learn changed {store.folder} just now. Run this one again.")
-        digests = store.read_digests(before)
-        known = before.spec.class_names if before else ()
+    with decoded_briefly(split, wanted, skip_unreadable) as images, store.locked() as now:
+        if now != before:
+            raise UserError(f"Another command changed {store.folder} just now. Run this one again.")
+        ledger, known = store.read_ledger(before), before.spec.class_names if before else ()
         images = _spelled_as(known, images)
         names = (*known, *(name for name in images.class_names if name not in known))
         check_class_count(len(names), "With this data the model")
         warn_of_twins(names[len(known) :], known)
         examples = as_examples(images, names, settings.run.resident_mb)
+        new, older_labels = _listed(examples, images.origins, number - 1, ledger)
         if not again:
-            examples = examples.select(_unlearned_rows(images, digests, split.name))
+            folder = store.folder if before and before.keeps_features else None
+            rows = unlearned_rows(ledger, new, older_labels, names, split.name, folder)
+            if not len(rows):
+                raise UserError(
+                    f"The model has already learned all {len(new)} images of {split.name}, and is "
+                    "unchanged. To count them twice, add --again."
+                )
+            examples, new = examples.select(rows), new.select(rows)
+        examples, new, names = _without_empty_classes(examples, new, names, len(known))
         task = Task(examples, examples, tuple(np.unique(examples.labels).tolist()))
         if before is None:
             spec = make_spec(settings, task, names, images.image_format)
-            programs = make_programs(settings, spec)
-            state, calls = programs.init(), []
+            programs = cached_programs(settings, spec)
+            keeps_features = has_fixed_features(programs) and not sums_only
+            manifest = Manifest(settings, spec, [], "", "learn call 1", keeps_features)
+            state = programs.init()
         else:
             kept = before.spec.value_range or images.image_format.value_range
             spec = dataclasses.replace(
                 before.spec, class_names=names, has_boundaries=True, value_range=kept
             )
+            manifest = successor(before, f"learn call {number}").replace(spec=spec)
             old = store.read_state(before, make_programs(before.config, before.spec).abstract_state)
-            programs = make_programs(settings, spec)
-            state, calls = _resized(old, programs), before.calls
-        state = _train(Loop(programs, options_of(settings), [task], state), task, len(calls))
+            programs = cached_programs(settings, spec)
+            state = resized(old, programs)
+        if manifest.keeps_features:
+            state = state if before else _fit_features(programs, settings, task, state)
+            ledger = ledger.joined(_with_features(new, examples, programs, settings, state))
+            state = refitted(programs, state, ledger)
+        else:
+            state = _train(programs, settings, task, state, number - 1)
+            ledger = ledger.joined(new.replace(origins=np.full(len(new), "", object)))
         warn_of_unstored_classes(state, names)
-        call = Call(os.fspath(data), [names[label] for label in task.classes], len(examples))
-        manifest = Manifest(before.config if before else settings, spec, [*calls, call], "")
-        return store.commit(manifest, state, np.union1d(digests, images.digests)), programs, state
+        source = os.fspath(data) if is_path(data) and labels is None else "images in memory"
+        call = Call(source, [names[label] for label in task.classes], len(examples))
+        manifest = manifest.replace(calls=[*manifest.calls, call])
+        return store.commit(manifest, state, ledger, programs.frozen), programs, state
 
 
-def as_source(data: os.PathLike[str] | str) -> Path | str:
-    """Here a folder that exists wins over a data set of the same name."""
-    return data if isinstance(data, str) and not Path(data).exists() else Path(data)
+def open_split(
+    data: Any, labels: Any, options: ReadOptions, name: str, test: bool = False
+) -> Split:
+    """Returns the training or the test part. `name` is what messages call images from memory."""
+    if labels is None and isinstance(data, tuple) and len(data) == 2:
+        data, labels = data
+    if labels is not None:
+        return as_split(data, labels, name)
+    if not is_path(data):
+        raise UserError("Images from memory need their labels. Add labels=[…], one for each.")
+    # Here a folder that exists wins over a data set of the same name.
+    is_name = isinstance(data, str) and not Path(data).exists()
+    source = open_source(data if is_name else Path(data), (), options)
+    return source.test or source.train if test else source.train
 
 
-def _settings(
-    before: Manifest | None, config: ConfigDict | str | None, overrides: Mapping[str, Any]
-) -> ConfigDict:
-    if config is None:
-        config = before.config if before else _DEFAULT_METHOD
-    if isinstance(config, str):
-        settings = resolve(
-            load_config(config if has_benchmark(config) else f"{config}:images", overrides)
-        )
-    else:
-        settings = resolve(with_overrides(config, overrides))
-    stored, wanted = identity(before.config if before else settings), identity(settings)
-    for path in sorted(stored | wanted, key=lambda path: path != "method.name"):
-        is_fixed = path.startswith(("method.", "model.", "data.image_size", "data.channels"))
-        if is_fixed and stored.get(path) != wanted.get(path):
-            raise UserError(
-                f"The model was made with {path}={stored.get(path)!r}, which cannot become "
-                f"{wanted.get(path)!r}.\nLeave out --config to go on with it, or use a new folder."
-            )
-    return settings
+def _parts(examples: Examples) -> Iterator[Examples]:
+    for start in range(0, len(examples), _IMAGES_AT_ONCE):
+        yield examples.select(np.arange(start, min(start + _IMAGES_AT_ONCE, len(examples))))
 
 
-def _unlearned_rows(images: Decoded, learned: np.ndarray, source: str) -> np.ndarray:
-    rows = np.flatnonzero(~np.isin(images.digests, learned))
-    if not len(rows):
-        raise UserError(
-            f"The model has already learned all {len(images.digests)} images of {source}, and is "
-            "unchanged. To count them twice, add --again."
-        )
-    if repeats := len(images.digests) - len(rows):
-        logger.warning("%d images were already learned, and are left out.", repeats)
-    return rows
+def _listed(
+    examples: Examples, origins: Sequence[str], call: int, ledger: Ledger
+) -> tuple[Ledger, list[set[int]]]:
+    """Returns the images as a ledger with no features yet, and their `older_labels_of`."""
+    digests, older_labels = [], []
+    for images in map(Examples.images, _parts(examples)):
+        digests += pixel_digests(images)
+        older_labels += ledger.older_labels_of(images) if len(ledger.older) else []
+    places = [os.path.abspath(each) if os.path.isfile(each) else each for each in origins]
+    new = Ledger.bare(digests, examples.labels, call)
+    return new.replace(origins=np.array(places, object)), older_labels
 
 
-def _read_options(
-    settings: ConfigDict, is_fresh: bool, overrides: Mapping[str, Any], given: Mapping[str, Any]
-) -> ReadOptions:
-    """How the first call's data was laid out says nothing about a later call's."""
-    fields = {k: v for k, v in settings.data.items() if is_fresh or f"data.{k}" in overrides}
-    return dataclasses.replace(ReadOptions.from_fields(fields), **given)
+def _without_empty_classes(
+    examples: Examples, new: Ledger, names: Sequence[str], known: int
+) -> tuple[Examples, Ledger, tuple[str, ...]]:
+    """A new class of which every image was left out does not come into being."""
+    is_kept = (np.arange(len(names)) < known) | np.isin(np.arange(len(names)), new.labels)
+    new = new.relabelled(np.cumsum(is_kept) - 1)
+    kept = tuple(names[label] for label in np.flatnonzero(is_kept))
+    return dataclasses.replace(examples, labels=new.labels), new, kept
 
 
 def _spelled_as(known: Sequence[str], images: Decoded) -> Decoded:
@@ -175,24 +195,32 @@ def stored_spellings(known: Sequence[str]) -> dict[str, str]:
     return {clean_label(name): name for name in known} | {name: name for name in known}
 
 
-def _resized(state: State, programs: Programs) -> State:
-    """Pads each array that has an axis over classes with zeros, and cuts a class's share of a room.
-
-    A new output then starts at zero on old images, where random weights would compete with old
-    classes in ways that methods without replay cannot correct.
-    """
-
-    def pad(old: jax.Array, new: jax.ShapeDtypeStruct) -> jax.Array:
-        if old.shape == new.shape:
-            return old
-        kept = to_host(old)[tuple(map(slice, new.shape))]
-        widths = [(0, after - before) for before, after in zip(kept.shape, new.shape, strict=True)]
-        return to_devices(np.pad(kept, widths), programs.mesh)
-
-    return jax.tree.map(pad, state, programs.abstract_state(int(to_host(state.task))))
+def _fit_features(programs: Programs, settings: ConfigDict, task: Task, state: State) -> State:
+    method = programs.method
+    assert isinstance(method, ClosedForm)
+    if not method.first_stages:
+        return state
+    fitting = method.replace(stages=lambda task: method.first_stages, end_task=unchanged)
+    return _train(Programs(fitting, programs.mesh, settings.seed), settings, task, state, 0)
 
 
-def _train(loop: Loop, task: Task, index: int) -> State:
+def _with_features(
+    new: Ledger, examples: Examples, programs: Programs, settings: ConfigDict, state: State
+) -> Ledger:
+    method, features, priorities = programs.method, [], []
+    assert isinstance(method, ClosedForm)
+    batch_size = steady_batch_size(method.setup, settings.run.eval_batch_size)
+    with progress_bar(len(examples), unit=" images") as bar:
+        for part in map(Examples.in_memory, _parts(examples)):
+            features.append(programs.over("embed", method.features, state, part, batch_size))
+            padded = part.read(np.arange(_IMAGES_AT_ONCE) % len(part))
+            priorities.append(np.asarray(jax.jit(content_priorities)(padded))[: len(part)])
+            bar.update(len(part))
+    return new.replace(features=np.concatenate(features), priorities=np.concatenate(priorities))
+
+
+def _train(programs: Programs, settings: ConfigDict, task: Task, state: State, index: int) -> State:
+    loop = Loop(programs, options_of(settings), [task], state)
     with progress_bar(sum(schedule.steps for schedule in loop.schedules(task, index))) as bar:
         for chunk in loop.learn(task, Position(task=index)):
             show_chunk(bar, chunk)

@@ -1,55 +1,41 @@
-"""The model folder: `model.json` names the current state, and is replaced last.
+"""The model folder: `model.json` names the current version, and is replaced last.
 
-    model.json             format version, config, classes, and the learn calls so far
+    model.json             format version, config, classes, learn calls, and earlier versions
     states/N/state/        an Orbax checkpoint
-    states/N/digests.npy   hashes of the images learned, to notice repeats
+    states/N/images.npz    the ledger; version 0.1.0 wrote digests.npy
+    states/backbone-*/     a frozen backbone, to which the checkpoints link
     states/unfinished      only until the first `model.json` is written
 
 A run folder is read as a model too. Learning adds the files above and leaves the run's alone.
 """
 
 import contextlib
-import dataclasses
 import io
-from collections import Counter
+import json
+import posixpath
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
-from cljax.config import resolve
 from cljax.core import State
 from cljax.data.tasks import DataSpec
 from cljax.errors import CljaxError, UserError, first_line
+from cljax.experiment import states
 from cljax.experiment.checkpoints import Checkpoints
 from cljax.experiment.run_folder import RunFolder
-from cljax.experiment.states import Abstract, load_state, read_record, save_state
 from cljax.io.arrays import array_reader
-from cljax.io.storage import FORMAT_VERSION, absolute, read_json, write_bytes, write_json
+from cljax.io.storage import absolute, exclusive, read_json, write_bytes, write_json
+from cljax.learner.ledger import Ledger
+from cljax.learner.manifest import Call as Call
+from cljax.learner.manifest import Manifest as Manifest
+from cljax.learner.manifest import model_config
 
-_OWN_NAMES = {"model.json", "states", "confusion.png"}
-_UNFINISHED = "unfinished"
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """One learn call, or one task of a run."""
-
-    source: str
-    classes: list[str]
-    images: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Manifest:
-    """`state` is the checkpoint's path within the folder."""
-
-    config: ConfigDict
-    spec: DataSpec
-    calls: list[Call]
-    state: str
+PICTURE, PAGE = "confusion.png", "evaluation.html"
+UNDO_STEPS = 10
+_OWN_NAMES = {"model.json", "states", PICTURE, PAGE}
+_UNFINISHED, _LEDGER = "unfinished", "images.npz"
 
 
 class Store:
@@ -63,10 +49,10 @@ class Store:
             raise UserError(f"{self.folder} is a file. Give the model's folder first.")
         with self._reading():
             # Listed first: a learn that ends meanwhile writes model.json before it drops its mark.
-            states = {path.name for path in self._states.glob("*")}
+            versions = {path.name for path in self._states.glob("*")}
             if self._manifest.exists():
                 return self._stored_manifest()
-            if states and _UNFINISHED not in states:
+            if versions and _UNFINISHED not in versions:
                 raise UserError(
                     f"{self.folder} holds states/ but no model.json, which names its classes.\n"
                     "Restore model.json from a copy, or use another folder."
@@ -81,20 +67,27 @@ class Store:
             )
         return None
 
+    def require_manifest(self) -> Manifest:
+        if (manifest := self.read_manifest()) is None:
+            raise UserError(
+                f"There is no model in {self.folder}. Make one: cljax learn MODEL_DIR DATA"
+            )
+        return manifest
+
     def _stored_manifest(self) -> Manifest:
-        stored = read_json(self._manifest)
-        config, spec = _portable(resolve(stored["config"])), DataSpec.from_json(stored["spec"])
-        manifest = Manifest(config, spec, [Call(**c) for c in stored["calls"]], stored["state"])
-        if fault := _fault_in_classes(manifest, self.folder / manifest.state):
+        manifest = Manifest.from_json(read_json(self._manifest))
+        record = states.read_record(self.folder / manifest.state)
+        if fault := manifest.fault_in_classes(record, self.read_array(manifest, "seen_classes")):
             raise UserError(
                 f"The classes in {self._manifest} do not fit the model: {fault}.\n"
-                'Undo the edit. A class may be renamed, alike in "class_names" and in "calls".'
+                "Undo the edit. To rename a class, use cljax rename."
             )
         return manifest
 
     def _manifest_of_run(self) -> Manifest:
         run = RunFolder(self.folder)
-        config = _portable(resolve(run.stored_config()))
+        run.stored_config()  # refuses what is not a run of cljax train
+        config = model_config(read_json(run.config))
         if not run.results.exists():
             raise UserError(f"The run in {self.folder} is unfinished. Resume it with cljax train.")
         calls = [
@@ -102,52 +95,94 @@ class Store:
             for task in read_json(run.results)["tasks"]
         ]
         state = f"{run.checkpoints.name}/{max(Checkpoints(run.checkpoints).numbers())}"
-        return Manifest(
-            config, DataSpec.from_json(read_record(self.folder / state)["spec"]), calls, state
-        )
+        spec = DataSpec.from_json(states.read_record(self.folder / state)["spec"])
+        return Manifest(config, spec, calls, state)
 
-    def read_state(self, manifest: Manifest, abstract: Abstract) -> State:
+    def read_state(self, manifest: Manifest, abstract: states.Abstract) -> State:
         with self._reading():
-            return load_state(self.folder / manifest.state, abstract)[0]
+            return states.load_state(self.folder / manifest.state, abstract)[0]
 
-    def read_digests(self, manifest: Manifest | None) -> np.ndarray:
+    def read_array(self, manifest: Manifest, name: str) -> np.ndarray:
+        with self._reading():
+            return array_reader(self.folder / manifest.state)(name)
+
+    def read_ledger(self, manifest: Manifest | None) -> Ledger:
         if manifest is None or not manifest.state.startswith(self._states.name):
-            return np.zeros(0, np.uint64)
+            return Ledger.bare()
+        version = (self.folder / manifest.state).parent
         with self._reading():
-            data = (self.folder / manifest.state).with_name("digests.npy").read_bytes()
-            return np.load(io.BytesIO(data))
+            if manifest.keeps_features or (version / _LEDGER).exists():
+                return Ledger.from_bytes((version / _LEDGER).read_bytes())
+            older = np.load(io.BytesIO((version / "digests.npy").read_bytes()))
+        labels = {name: label for label, name in enumerate(manifest.spec.class_names)}
+        return Ledger.bare().replace(older=older, older_labels=labels)
 
-    def commit(self, manifest: Manifest, state: State, digests: np.ndarray) -> Manifest:
-        """Stores a new version beside the old one, reads it back, and only then switches to it."""
-        if self._manifest.exists():
-            number = int(read_json(self._manifest)["state"].split("/")[1]) + 1
-        else:  # the mark tells what a kill leaves from a model that has lost its model.json
-            number = len(manifest.calls)
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[Manifest | None]:
+        """Keeps other writers out, and clears away what a killed one left."""
+        with exclusive(self.folder):
+            if (manifest := self.read_manifest()) and self._manifest.exists():
+                self._tidy(manifest)
+            yield manifest
+
+    def commit(
+        self, manifest: Manifest, state: State, ledger: Ledger, frozen: frozenset[str]
+    ) -> Manifest:
+        """Stores a new version beside the earlier ones, reads it back, and only then switches.
+
+        Of the arrays named in `frozen`, the backbone's are stored once for all versions.
+        """
+        if not self._manifest.exists():
+            # The mark tells what a kill leaves from a model that has lost its model.json.
             write_bytes(self._states / _UNFINISHED, b"")
-        version = self._states / str(number)
-        manifest = dataclasses.replace(manifest, state=f"states/{version.name}/state")
-        version.rmtree(missing_ok=True)  # left by a learn that was killed
+            self._remove_all_but({_UNFINISHED})
+        present = {path.name for path in self._states.iterdir()}
+        number = 1 + max(map(int, filter(str.isdecimal, present)), default=0)
+        manifest = manifest.replace(state=f"states/{number}/state")
+        shared = {name for name in frozen if name.startswith("params.backbone.")}
         try:
-            save_state(self.folder / manifest.state, state, {"labels": _labels_by_call(manifest)})
-            array = io.BytesIO()
-            np.save(array, digests)
-            write_bytes(version / "digests.npy", array.getvalue())
+            link = self._link(states.finite_copy(state, shared.__contains__), present)
+            arrays = states.finite_copy(state, lambda name: name not in shared)
+            record = json.dumps({"labels": manifest.labels_by_call()})
+            states.write_arrays(self.folder / manifest.state, arrays, record, link)
+            write_bytes(self._states / str(number) / _LEDGER, ledger.to_bytes())
         except BaseException:
-            version.rmtree(missing_ok=True)
+            with contextlib.suppress(OSError):
+                self._remove_all_but(present)
             raise
-        stored: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "state": manifest.state,
-            "calls": [dataclasses.asdict(call) for call in manifest.calls],
-            "spec": dataclasses.asdict(manifest.spec),
-            "config": manifest.config.to_dict(),
-        }
-        write_json(self._manifest, stored)
-        (self._states / _UNFINISHED).unlink(missing_ok=True)
-        for path in self._states.iterdir():
-            if path.name.isdecimal() and path != version:
-                path.rmtree(missing_ok=True)
+        return self.switch_to(manifest)
+
+    def _link(self, backbone: states.Arrays, present: set[str]) -> dict[str, Any] | None:
+        states.WRITER.submit(lambda: None).result()  # lets the saves before this one end
+        if not backbone:
+            return None
+        checksum = states.checksum_of(backbone.values(), "{}")
+        if (name := f"backbone-{checksum:08x}") not in present:
+            states.write_arrays(self._states / name, backbone, "{}")
+        return {"names": list(backbone), "checksum": checksum, "path": f"../../{name}"}
+
+    def switch_to(self, manifest: Manifest) -> Manifest:
+        manifest = manifest.replace(history=manifest.history[-UNDO_STEPS:])
+        write_json(self._manifest, manifest.to_json())
+        self._tidy(manifest)
         return manifest
+
+    def _tidy(self, manifest: Manifest) -> None:
+        needed = set()
+        for version in (*manifest.history, manifest):
+            # Damage to an earlier version is for `undo` to report.
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                if version.state.startswith(self._states.name):
+                    needed.add(version.state.split("/")[1])
+                    link = states.read_metadata(self.folder / version.state).get("frozen")
+                    needed |= {posixpath.basename(link["path"])} if link else set()
+        self._remove_all_but(needed)
+
+    def _remove_all_but(self, names: set[str]) -> None:
+        for path in self._states.iterdir() if self._states.exists() else ():
+            is_own = path.name.isdecimal() or path.name.startswith(("backbone-", _UNFINISHED))
+            if is_own and path.name not in names:
+                path.rmtree(missing_ok=True) if path.is_dir() else path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -162,30 +197,6 @@ class Store:
             ) from error
 
 
-def _labels_by_call(manifest: Manifest) -> list[list[int]]:
-    labels = {name: label for label, name in enumerate(manifest.spec.class_names)}
-    return [[labels[name] for name in call.classes] for call in manifest.calls]
-
-
-def _fault_in_classes(manifest: Manifest, checkpoint: epath.Path) -> str | None:
-    """The state knows a class only by its place in `class_names`."""
-    names = manifest.spec.class_names
-    learned = [name for call in manifest.calls for name in call.classes]
-    if odd := [name for name in (*names, *learned) if not isinstance(name, str)]:
-        return f"{odd[0]!r} is not text in quotes"
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        return f'"class_names" has {twice[0]!r} twice'
-    if absent := set(learned) - set(names):
-        return f'"calls" has {min(absent)!r}, which "class_names" lacks'
-    record, is_seen = read_record(checkpoint), array_reader(checkpoint)("seen_classes")
-    if len(is_seen) != manifest.spec.num_classes or is_seen[len(names) :].any():
-        return f'"class_names" has {len(names)} names for {len(is_seen)} classes'
-    if "labels" in record and record["labels"] != _labels_by_call(manifest):
-        return 'the order of "class_names" or the content of "calls" has changed'
-    return None
-
-
-def _portable(config: ConfigDict) -> ConfigDict:
-    """The number of devices that a model was trained on says nothing about this machine."""
-    config.run.devices = 0
-    return config
+def successor(before: Manifest, change: str) -> Manifest:
+    """Returns `before` as the start of the next version, with itself in its history."""
+    return before.replace(change=change, history=(*before.history, before.replace(history=())))

@@ -39,7 +39,7 @@ class ClassStatistics:
 
     def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array, sign: int = 1) -> Self:
         """Adds `features` [B, D] where `mask` holds or, with `sign` −1, takes added ones out."""
-        counts, means, rows = _merged(self.counts, self.means, features, labels, mask, sign)
+        counts, means, rows = merged_means(self.counts, self.means, features, labels, mask, sign)
         return type(self)(counts, means, self.scatter + _dot(sign * rows.T, rows))
 
     def solve(self, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -92,8 +92,16 @@ class PackedStatistics:
         return cls(jnp.zeros(classes), jnp.zeros((classes, size)), jnp.zeros(packed_shape(size)))
 
     def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array, sign: int = 1) -> Self:
-        counts, means, rows = _merged(self.counts, self.means, features, labels, mask, sign)
+        counts, means, rows = merged_means(self.counts, self.means, features, labels, mask, sign)
         return type(self)(counts, means, self.triangle + sign * packed_gram(rows))
+
+    def with_joined(self, old: int, new: int) -> Self:
+        """Returns the statistics without the class `old`, whose examples count as `new`'s."""
+        count, shift = self.counts[old] + self.counts[new], self.means[old] - self.means[new]
+        row = shift * jnp.sqrt(self.counts[old] * self.counts[new] / count)
+        means = self.means.at[new].add(shift * self.counts[old] / count)
+        counts, means = (jnp.delete(x, old, 0) for x in (self.counts.at[new].set(count), means))
+        return type(self)(counts, means, self.triangle + packed_gram(row[None]))
 
     @property
     def scatter(self) -> jax.Array:
@@ -106,7 +114,7 @@ class PackedStatistics:
         return self.unpacked().solve(ridge)
 
 
-def _merged(
+def merged_means(
     counts: jax.Array,
     means: jax.Array,
     features: jax.Array,

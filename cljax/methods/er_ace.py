@@ -3,31 +3,49 @@
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import RIVAL_RATES
-from cljax.config.declaring import BatchSize, BufferSize, declare
+from cljax.config.benchmarks import ONLINE, RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, Weight, declare
 from cljax.core import State
+from cljax.models.heads import CosineHead
+from cljax.models.network import with_heads
 from cljax.objectives.classification import cross_entropy, restrict
 from cljax.steps.replay import replay_rule
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Supervised, supervised
 
 
-@declare("ER-ACE", "replay with an asymmetric cross-entropy", rates=RIVAL_RATES)
+# Online, it has the paper's form, and the best rate of its authors' search on validation data.
+@declare(
+    "ER-ACE",
+    "replay with an asymmetric cross-entropy",
+    presets={ONLINE: {"method.cosine_scale": 10.0, "method.unseen_classes": True}},
+    rates=RIVAL_RATES | {ONLINE: 0.01},
+    later_fields=("cosine_scale", "unseen_classes"),
+)
 def er_ace(
-    setup: Setup, buffer_size: BufferSize = 200, replay_batch_size: BatchSize = 32
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    cosine_scale: Weight = 0.0,
+    unseen_classes: bool = False,
 ) -> Supervised:
     """CE(batch, among its own classes) + CE(replay, among all classes seen).
 
-    New images then never push down the logit of an absent class.
+    New images then never push down the logit of an old, absent class. With `unseen_classes`, those
+    yet to come stay in both softmaxes. A `cosine_scale` above 0 makes the logits scaled cosines.
     """
+    if cosine_scale:
+        head = {"class": CosineHead(setup.num_classes, cosine_scale)}
+        setup = setup.replace(network=with_heads(setup.network, **head))
 
     def class_loss(state: State, forward: Forward) -> jax.Array:
         logits, labels, current = forward.outputs["class"], forward.labels, forward.current
         is_label = labels[:, None] == jnp.arange(setup.num_classes)
         present = (is_label & current[:, None]).any(axis=0)
-        incoming = cross_entropy(restrict(logits, present), labels, current)
-        replayed = forward.mask & ~current
-        return incoming + cross_entropy(restrict(logits, state.seen_classes), labels, replayed)
+        unseen = ~state.seen_classes & unseen_classes
+        incoming = cross_entropy(restrict(logits, present | unseen), labels, current)
+        among, replayed = state.seen_classes | unseen, forward.mask & ~current
+        return incoming + cross_entropy(restrict(logits, among), labels, replayed)
 
     rule = replay_rule(setup, buffer_size, replay_batch_size)
     return supervised(setup, rule.replace(class_loss=class_loss))

@@ -24,6 +24,21 @@ class LinearHead(nn.Module):
         )(features)
 
 
+class CosineHead(nn.Module):
+    """Gives scale·cos(features, class weight)."""
+
+    outputs: int
+    scale: float
+
+    @nn.compact
+    def __call__(self, features: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:
+        def unit(x: jax.Array, axis: int) -> jax.Array:
+            return x * jax.lax.rsqrt((x * x).sum(axis, keepdims=True) + 1e-10)
+
+        kernel = self.param("kernel", fan_in_uniform, (features.shape[-1], self.outputs))
+        return self.scale * unit(features.astype(kernel.dtype), -1) @ unit(kernel, 0)
+
+
 class ProjectionHead(nn.Module):
     """TARC's contrastive head: linear, linear without bias, BatchNorm, ReLU, linear."""
 

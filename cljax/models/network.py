@@ -30,6 +30,7 @@ class Network(nn.Module):
 
     Attributes:
       frozen: patterns for the parameters that do not train; see `is_frozen`.
+      side: above 0, images are first scaled to this side, bicubically.
     """
 
     backbone: nn.Module
@@ -38,6 +39,7 @@ class Network(nn.Module):
     std: tuple[float, ...] = (1.0,)
     dtype: Any = jnp.float32
     frozen: tuple[str, ...] = ()
+    side: int = 0
 
     @nn.nowrap
     def is_frozen(self, name: str) -> bool:
@@ -66,9 +68,13 @@ class Network(nn.Module):
         train: bool,
         **backbone_options: Any,
     ) -> Outputs:
+        if self.side:
+            shape = len(images), self.side, self.side, images.shape[-1]
+            images = jax.image.resize(images, shape, "cubic").clip(0, 1)
         inputs, is_training = self.standardize(images), train
         if self.frozen and "backbone" not in self.trained(self.variables.get("params", {})):
-            is_training = False  # or its features would still drift with BatchNorm's statistics
+            # Or its features would still drift with BatchNorm's statistics.
+            is_training = train and "adapters" in backbone_options
         if takes_mask(self.backbone) and set(backbone_options) <= {*parameters_of(self.backbone)}:
             features = self.backbone(inputs, mask, is_training, **backbone_options)
         else:

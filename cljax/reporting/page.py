@@ -1,6 +1,5 @@
 """Puts the report together: one HTML page, and each of its tables and figures as a file."""
 
-import base64
 import dataclasses
 import itertools
 import logging
@@ -9,7 +8,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
 from etils import epath
 
 import cljax
@@ -21,19 +19,12 @@ from cljax.reporting.formats import Table
 from cljax.reporting.groups import Section, make_sections
 from cljax.reporting.matrices import accuracy_charts, matrices_pdf, matrix_png
 from cljax.reporting.published import published_for
+from cljax.reporting.rendering import data_url, render
 from cljax.reporting.runs import LeftOut, find_runs
 from cljax.reporting.significance import comparisons
 
 _FILES = "report_files"
 _WRITTEN = ".written"  # lists the files, so that the next report removes its own and no others
-_MEDIA = {
-    "csv": "text/csv",
-    "md": "text/markdown",
-    "tex": "application/x-tex",
-    "pdf": "application/pdf",
-    "png": "image/png",
-    "svg": "image/svg+xml",
-}
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +41,7 @@ class _Assembly:
         names = (f"{stem}{f'-{n}' if n > 1 else ''}.{suffix}" for n in itertools.count(1))
         name = next(name for name in names if name not in self.files)
         self.files[name] = content
-        return {"name": name, "url": _url(suffix, content)}
+        return {"name": name, "url": data_url(suffix, content)}
 
     def table(self, stem: str, table: Table, section: Section | None = None) -> Any:
         if not table.rows:
@@ -74,7 +65,7 @@ class _Assembly:
         colours = _colours([series.label for series in chart.series], section)
         svg, pdf = charts.draw(chart, colours)
         links = {"PDF": self.download(f"{stem}-{chart.title}", "pdf", pdf)}
-        return {"content": chart, "url": _url("svg", svg), "colours": colours, "links": links}
+        return {"content": chart, "url": data_url("svg", svg), "colours": colours, "links": links}
 
     def section(self, section: Section) -> dict[str, Any]:
         stem, groups = section.title[:70], section.groups
@@ -93,7 +84,7 @@ class _Assembly:
             "content": section,
             **{key: self.table(f"{stem}-{key}", table, section) for key, table in tables.items()},
             "curves": [self.chart(stem, chart, section) for chart in accuracy_charts(groups)],
-            "matrices": [(k, mean, _url("png", matrix_png(mean))) for k, mean in means.items()],
+            "matrices": [(k, mean, data_url("png", matrix_png(mean))) for k, mean in means.items()],
             "matrix_links": means
             and {"PDF": self.download(f"{stem}-matrices", "pdf", matrices_pdf(groups))},
             "analyses": [
@@ -102,7 +93,7 @@ class _Assembly:
                     "note": each.table.note,
                     "table": self.table(f"{stem}-{each.name}", each.table, section),
                     "charts": [self.chart(f"{stem}-{each.name}", c, section) for c in each.charts],
-                    "pictures": [(label, _url("png", png)) for label, png in each.pictures],
+                    "pictures": [(label, data_url("png", png)) for label, png in each.pictures],
                 }
                 for each in analyses
             ],
@@ -139,20 +130,8 @@ def write_report(
     if assembly.left_out:
         logger.warning("Left out %d, which the page lists with reasons.", len(assembly.left_out))
     _replace_files(target / _FILES, assembly.files)
-    write_bytes(target / "report.html", _render(context).encode())
+    write_bytes(target / "report.html", render("report.html", context).encode())
     return target / "report.html"
-
-
-def _render(context: dict[str, Any]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cljax.reporting"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["printable"] = formats.printable
-    return environment.get_template("report.html").render(context)
 
 
 def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
@@ -172,7 +151,3 @@ def _colours(labels: Sequence[str], section: Section) -> dict[str, str]:
     if everywhere.keys() >= set(labels):
         return everywhere
     return dict(zip(labels, charts.COLOURS, strict=False))
-
-
-def _url(suffix: str, content: bytes) -> str:
-    return f"data:{_MEDIA[suffix]};base64,{base64.b64encode(content).decode()}"

@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterable
-from typing import TextIO
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
@@ -14,14 +14,21 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell
 
 
-def write_predictions(
-    predictions: Iterable[tuple[str, str, float]], file: TextIO, raw: bool = False
+def write_rows(
+    header: Sequence[str], rows: Iterable[Sequence[Any]], file: TextIO, raw: bool = False
 ) -> None:
+    """Cells are text, or numbers that get four decimals."""
     guard = str if raw else as_text
     writer = csv.writer(file, lineterminator="\n")
     # Spreadsheets in many countries split at semicolons, unless they stand inside quotes.
     quoting_writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    writer.writerow(["path", "label", "confidence"])
-    for path, label, confidence in predictions:
-        chosen = quoting_writer if re.search(r"[;\t\r]", path + label) else writer
-        chosen.writerow([guard(path), guard(label), f"{confidence:.4f}"])
+    writer.writerow(header)
+    for row in rows:
+        cells = [guard(cell) if isinstance(cell, str) else f"{cell:.4f}" for cell in row]
+        (quoting_writer if re.search(r"[;\t\r]", "".join(cells)) else writer).writerow(cells)
+
+
+def write_predictions(
+    predictions: Iterable[Sequence[Any]], file: TextIO, raw: bool = False, unknown: bool = False
+) -> None:
+    write_rows(["path", "label", "confidence", *["familiarity"] * unknown], predictions, file, raw)

@@ -243,7 +243,7 @@ def _online() -> Iterator[Published]:
         (_method("mir"), "29.7 43.3 41.8 49.3"),
         (_method("er_ace"), "42.6 52.2 43.4 53.7"),
     ]
-    note = "The paper tunes each rate, and its ER-ACE has cosine logits."
+    note = "The paper tunes each rate."
     yield from _table(ER_ACE, columns, rows, note=note)
     rows = [(_method("gdumb") | {"model.width": 64}, "35.0 61.2")]
     yield from _table(GDUMB, sized, rows, note="From the README of its authors' code.")

@@ -12,6 +12,7 @@ from cljax.memory.prototypes import Prototypes
 from cljax.models.network import eval_forward, init_network
 from cljax.objectives.classification import restrict
 from cljax.objectives.contrastive import unit_rows
+from cljax.steps.known_features import known_features
 from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
 
@@ -23,8 +24,18 @@ _ROWS_AT_ONCE = 64
 
 def features_of(setup: Setup, state: State, images: jax.Array) -> jax.Array:
     """Maps uint8 images [B, H, W, C] to features [B, D], as at test time."""
+    if (features := known_features(images)) is not None:
+        return features
     inputs = to_float(images)
     return eval_forward(setup.network, state.params, state.batch_stats, inputs, ())["features"]
+
+
+def signed_power(features: jax.Array, power: float) -> jax.Array:
+    """Below 1, it evens out heavy tails."""
+    if power == 1:
+        return features
+    sizes = jnp.abs(features)
+    return jnp.sign(features) * (jnp.sqrt(sizes) if power == 0.5 else sizes**power)
 
 
 def feature_size(setup: Setup) -> int:

@@ -86,6 +86,11 @@ class Optimizer:
         return state.replace(params=moved, batch_stats=batch_stats), {"loss": loss}
 
 
+def momentum_sgd(rate: float) -> optax.GradientTransformation:
+    """The usual one for fine-tuning: a momentum of 0.9, and a weight decay of 5e-4."""
+    return optax.chain(optax.add_decayed_weights(5e-4), optax.sgd(rate, 0.9))
+
+
 def schedule(kind: str, milestones: Sequence[int] = (), warmup_epochs: float = 0) -> Schedule:
     """Returns a factor on the rate that starts anew with each stage, and so with each task.
 

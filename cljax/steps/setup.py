@@ -13,11 +13,21 @@ import optax
 from flax.traverse_util import flatten_dict
 
 from cljax.backends.keys import fast_key
-from cljax.core import PyTree, Replaceable, Stage, State
+from cljax.core import PyTree, Replaceable, Stage, State, path_name
 from cljax.data.augment import crop_and_flip, to_float
 from cljax.errors import UserError, unknown
-from cljax.models.network import Network, eval_forward, init_network, map_layers, with_heads
+from cljax.models.network import (
+    Network,
+    apply_heads,
+    eval_forward,
+    init_network,
+    map_layers,
+    merged,
+    with_heads,
+)
 from cljax.models.taps import LayerPath
+from cljax.models.vit import ViT
+from cljax.steps.known_features import known_features
 from cljax.steps.optimizer import Optimizer, Schedule
 
 _START: contextvars.ContextVar[tuple[PyTree, Mapping[str, nn.Module]]] = contextvars.ContextVar(
@@ -38,6 +48,17 @@ def starting_with(weights: PyTree = None, **heads: nn.Module) -> Iterator[None]:
         yield
     finally:
         _START.reset(token)
+
+
+def _fits(weights: PyTree, own: PyTree) -> bool:
+    """Whether they have the same arrays. Only LoRA's may be absent, and then start anew."""
+    given, wanted = (
+        {path_name(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (weights, own)
+    )
+    return given == {
+        name: shape for name, shape in wanted.items() if name in given or ".lora_" not in name
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +109,14 @@ class Setup(Replaceable):
                 raise unknown("layer", pattern, sorted({n.rpartition(".")[0] for n in names}))
         return self.replace(network=self.network.clone(frozen=self.network.frozen + patterns))
 
+    def with_frozen_backbone(self) -> Self:
+        return self.replace(network=self.network.clone(frozen=(*self.network.frozen, "backbone")))
+
+    @property
+    def blank_images(self) -> jax.Array:
+        """One uint8 image, to ask a function of images for its shapes."""
+        return jnp.zeros((1, *self.image_shape), jnp.uint8)
+
     def trained(self, params: PyTree) -> PyTree:
         """Returns `params` without the frozen ones."""
         return self.network.trained(params)
@@ -119,16 +148,21 @@ class Setup(Replaceable):
         params, batch_stats = init_network(with_heads(self.network, **heads), key, self.image_shape)
         if (weights := weights or self.backbone_weights) is not None:
             own = {"params": params.get("backbone"), "batch_stats": batch_stats.get("backbone")}
-            if jax.tree.map(jnp.shape, weights) != jax.tree.map(jnp.shape, own):
+            if not _fits(weights, own):
                 raise UserError(
                     "The starting weights do not fit the backbone. Give model.init_from a run with "
                     "the same model fields and channels, or model.pretrained a config.json and "
                     "weights of one model."
                 )
-            params = params | {"backbone": weights["params"]}
+            params = merged(params, {"backbone": weights["params"] or {}})
             if weights["batch_stats"]:
                 batch_stats = batch_stats | {"backbone": weights["batch_stats"]}
         return self.empty_state().replace(params=params, batch_stats=batch_stats)
+
+    def backbone_state(self, key: jax.Array) -> State:
+        """Returns `new_state` without the heads."""
+        state = self.new_state(key)
+        return state.replace(params={k: v for k, v in state.params.items() if k == "backbone"})
 
     def training_inputs(self, images: jax.Array, key: jax.Array) -> jax.Array:
         """Maps uint8 images to floats in [0, 1], augmented if the setup asks for it."""
@@ -136,6 +170,8 @@ class Setup(Replaceable):
 
     def predict(self, state: State, images: jax.Array) -> jax.Array:
         """Maps uint8 images to the class head's logits."""
+        if (features := known_features(images)) is not None:
+            return apply_heads(self.network, state.params, features, ("class",))["class"]
         inputs = to_float(images)
         return eval_forward(self.network, state.params, state.batch_stats, inputs)["class"]
 
@@ -162,6 +198,14 @@ class Setup(Replaceable):
                 f"feature maps. Set model.name=convnet, or {remedy}."
             )
         return layers
+
+    def require_vit(self, method: str) -> ViT:
+        if not isinstance(self.network.backbone, ViT):
+            raise UserError(
+                f"{method} works inside a vision transformer. Set model.pretrained to one, such as "
+                "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k."
+            )
+        return self.network.backbone
 
     def require_square(self, method: str) -> None:
         height, width, _ = self.image_shape

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from cljax.backends.fusion import only_after
 from cljax.backends.keys import split, standard_key
 from cljax.core import Batch, Method, Metrics, PyTree, Replaceable, Stage, State, Step, unchanged
-from cljax.models.network import Outputs, train_forward, with_heads
+from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
 from cljax.objectives import cross_entropy, masked_mean
+from cljax.steps.known_features import known_features
 from cljax.steps.setup import Setup
 from cljax.steps.sharding import shard_rows
 
@@ -144,12 +145,19 @@ def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None
         replay_key, augment_key, extra_key, dropout_key, adjust_key, after_key = split(key, 6)
         images, labels, mask, replayed = with_replay(rule, state, batch, replay_key)
         inputs, targets = extra.transform(setup.training_inputs(images, augment_key), extra_key)
+        is_plain = not (setup.augment or batch.auxiliary or auxiliary)
+        features = known_features(images) if is_plain else None
         before, batch = state, batch.replace(auxiliary=None)
 
+        def outputs_of(params: PyTree) -> tuple[Outputs, PyTree]:
+            if features is None:
+                stats = before.batch_stats
+                return train_forward(network, params, stats, inputs, mask, dropout_key, heads)
+            outputs = apply_heads(network, params, features, heads)
+            return outputs | {"features": features}, before.batch_stats
+
         def loss_of(params: PyTree) -> tuple[jax.Array, tuple[Outputs, PyTree, Metrics]]:
-            outputs, batch_stats = train_forward(
-                network, params, before.batch_stats, inputs, mask, dropout_key, heads
-            )
+            outputs, batch_stats = outputs_of(params)
             forward = forward_of(params, outputs)
             loss = extra.combine(rule.class_loss(before, forward), forward, targets)
             metrics = {"accuracy": 100 * masked_mean(outputs["class"].argmax(-1) == labels, mask)}

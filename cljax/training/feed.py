@@ -37,6 +37,7 @@ class Window:
       epochs: [K].
       progress: [K].
       length: [2], the stage's in steps and in epochs.
+      features: [K, B, D] of a frozen backbone, for the steps about to be taken, if they are cached.
     """
 
     images: jax.Array
@@ -47,6 +48,7 @@ class Window:
     epochs: jax.Array
     progress: jax.Array
     length: jax.Array
+    features: jax.Array | None = None
 
     def batch(self, index: jax.Array) -> Batch:
         rows, labels, ids = shard_rows([self.rows[index], self.labels[index], self.ids[index]])

@@ -124,8 +124,9 @@ class Loop:
                 steps = min(self._chunk_steps.get(stage.name, 1), end - step, pause - step)
                 with self.profiler.watching(stage.name) if self.profiler else nullcontext():
                     began = self._clock()
+                    span = step - first, step - first + steps
                     self.state, metrics, diagnostics = self._programs.chunk(
-                        stage, self.state, window, step - first, step - first + steps
+                        stage, self.state, self._with_features(schedule, window, *span), *span
                     )
                     seconds = max(self._clock() - began, 1e-6)
                 self._adapt_chunk(stage.name, seconds / steps)
@@ -134,6 +135,17 @@ class Loop:
                 position = dataclasses.replace(position, step=step)
                 marks = step == end, step in scored
                 yield Chunk(self.state, position, stage.name, steps, metrics, diagnostics, *marks)
+
+    def _with_features(self, schedule: Schedule, window: Window, start: int, stop: int) -> Window:
+        """Only for one chunk's steps, so that a signal need not wait for a whole window's."""
+        if not self._programs.reads_features(schedule.stage, self.state, window):
+            return window
+        rows = to_host(window.rows)
+        images = schedule.task.train.read(rows[start:stop].clip(0).ravel())
+        found = self._programs.features(self.state, images)
+        features = np.zeros((*rows.shape, found.shape[1]), np.float32)
+        features[start:stop] = found.reshape(stop - start, rows.shape[1], -1)
+        return dataclasses.replace(window, features=to_devices(features, self._programs.mesh))
 
     def _scored_steps(self, schedule: Schedule, position: Position) -> range:
         """The stage's steps after which the run has read a multiple of `eval_steps` batches."""

@@ -14,9 +14,12 @@ from cljax.backends.keys import addressed_key, fast_key, standard_key
 from cljax.backends.threads import one_blas_thread
 from cljax.core import Hook, Method, Metrics, PyTree, Stage, State, path_name
 from cljax.data.examples import Examples
+from cljax.steps.features import features_of
+from cljax.steps.known_features import asks_for_features, knowing
 from cljax.steps.setup import starting_with
 from cljax.steps.sharding import shard_rows
 from cljax.training.devices import replicated, to_devices, to_host
+from cljax.training.encoding import Encoder
 from cljax.training.feed import Window
 from cljax.training.stopwatch import Stopwatch
 
@@ -42,7 +45,9 @@ def run_chunk(
     @jax.jit  # so that asking for the metrics' shapes and the loop share one trace
     def step(state: State, index: jax.Array) -> tuple[State, Metrics]:
         key = standard_key(jax.random.fold_in(stage_key, window.steps[index]))
-        after, metrics = stage.step(state, window.batch(index), key)
+        batch, features = window.batch(index), window.features
+        with knowing(batch.images, None if features is None else shard_rows(features[index])):
+            after, metrics = stage.step(state, batch, key)
         return _keeping(frozen, state, after), metrics
 
     def body(index: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
@@ -80,6 +85,9 @@ class Programs:
     Args:
       read_weights: `() -> the backbone's starting weights`, called only for a new state. They
         enter `init` as an argument, because as constants they would be copied into its program.
+
+    Attributes:
+      encoder: may be set if the whole backbone is frozen, and the states given are the method's.
     """
 
     def __init__(
@@ -92,8 +100,10 @@ class Programs:
     ) -> None:
         self.method, self.mesh = method, mesh
         self.stopwatch = stopwatch or Stopwatch()
+        self.encoder: Encoder | None = None
         self.compiled: dict[str, jax.stages.Compiled] = {}
         self._sources: dict[str, Hashable] = {}  # what each was compiled from
+        self._asking: dict[Hashable, bool] = {}
         self._stepwise: set[str] = set()
         self._shapes: list[State] = []
         self._seed, self._read_weights = to_devices(np.uint32(seed), mesh), read_weights
@@ -184,19 +194,63 @@ class Programs:
     def logits(
         self, state: State, examples: Examples, batch_size: int, task: int | None = None
     ) -> np.ndarray:
-        """Returns [N, classes]. The last batch is padded, so any N takes the same program."""
-
-        def predict(state: State, images: jax.Array, task: jax.Array) -> jax.Array:
-            return self.method.logits(state, shard_rows(images), task)
-
+        """Returns [N, classes]."""
         given = state.task if task is None else to_devices(np.int32(task), self.mesh)
+        return self.over("predict", self.method.logits, state, examples, batch_size, given)
+
+    def over(
+        self,
+        name: str,
+        function: Callable[..., jax.Array],
+        state: State,
+        examples: Examples,
+        batch_size: int,
+        *further: jax.Array,
+    ) -> np.ndarray:
+        """Returns `function(state, images, *further)` [N, ...], whose program is kept by `name`.
+
+        The last batch is padded, so any N takes the same program.
+        """
+
+        def apply(state: State, images: jax.Array, features: Any, *further: jax.Array) -> jax.Array:
+            images, features = shard_rows((images, features))
+            with knowing(images, features):
+                return function(state, images, *further)
+
         parts: list[jax.Array] = []
         for start in range(0, len(examples), batch_size):
             rows = np.minimum(np.arange(start, start + batch_size), len(examples) - 1)
-            inputs = state, to_devices(examples.read(rows), self.mesh), given
+            images = examples.read(rows)
+            is_cached = self._asks(name, apply, state, images, None, *further)
+            features = self.features(state, images) if is_cached else None
+            inputs = state, *to_devices((images, features), self.mesh), *further
             jax.block_until_ready(parts[-1:])  # read one batch ahead, and no further
-            parts.append(self._call(f"predict {batch_size}", None, predict, *inputs, donate=False))
+            parts.append(self._call(f"{name} {batch_size}", None, apply, *inputs, donate=False))
         return np.concatenate(to_host(parts))[: len(examples)]
+
+    def reads_features(self, stage: Stage, state: State, window: Window) -> bool:
+        """Whether the stage would use a window's `features`, and the encoder can give them."""
+        inputs = state, window, self._seed, np.int32(0), None
+        return self._asks(stage.step, functools.partial(run_chunk, stage), *inputs)
+
+    def _asks(self, source: Hashable, function: Callable[..., Any], *inputs: Any) -> bool:
+        if self.encoder and source not in self._asking:
+            with jax.set_mesh(self.mesh), self.stopwatch.timing("compile"):
+                self._asking[source] = asks_for_features(function, *inputs)
+        return self._asking.get(source, False)
+
+    def features(self, state: State, images: np.ndarray) -> np.ndarray:
+        """Maps uint8 images to the frozen backbone's features [N, D], through the encoder."""
+
+        def apply(state: State, images: jax.Array) -> jax.Array:
+            return features_of(self.method.setup, state, shard_rows(images))
+
+        def backbone(images: np.ndarray) -> np.ndarray:
+            inputs = state, to_devices(images, self.mesh)
+            return to_host(self._call("backbone", None, apply, *inputs, donate=False))
+
+        assert self.encoder
+        return self.encoder.features(state, images, backbone)
 
     def _call(
         self,

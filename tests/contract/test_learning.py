@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ALL_METHODS, EACH_METHOD
+from support import ALL_METHODS, EACH_METHOD, NEED_A_VIT
 
 import cljax
 from cljax.config.catalog import METHODS
@@ -15,6 +15,7 @@ from cljax.io.plugins import import_object
 from cljax.methods import Rule, er, sgd, supervised
 from cljax.models.mlp import MLP
 from cljax.models.resnet import ResNet
+from cljax.models.vit import ViT
 from cljax.testing import SmallConvNet, check_method, digit_tasks
 
 FIELDS = {
@@ -31,9 +32,11 @@ FIELDS = {
     "si_xi": 0.01,
     "logit_weight": 0.3,
     "features": 200,
+    "tasks": 2,
 }
 # These never train on old and new classes together, and so cannot tell them apart.
 FOR_DOMAINS = ("agem", "ewc", "oewc", "si", "oewc+tarc", "si+tarc")
+SMALL_VIT = ViT(width=64, depth=2, heads=2, hidden=32, patch_size=14, grid=1)
 tasks_of = functools.cache(digit_tasks)
 
 
@@ -65,11 +68,13 @@ def plain_sgd(kind, **options):
 @pytest.mark.parametrize("name", ALL_METHODS)
 def test_it_learns_and_beats_sgd_with_a_users_module(name):
     kind, options = "domains" if name in FOR_DOMAINS else "classes", options_for(name)
-    run = check_method(builder(name), tasks_of(kind), beats_sgd=False, **options)
+    # One run in bfloat16 does for both tests.
+    own = {"network": SMALL_VIT, "dtype": "bfloat16"} if name in NEED_A_VIT else {}
+    run = check_method(builder(name), tasks_of(kind), beats_sgd=False, **options, **own)
     assert name == "sgd" or run.results["final_accuracy"] >= plain_sgd(kind, **options) + 5
 
 
-@pytest.mark.parametrize("name", EACH_METHOD)
+@pytest.mark.parametrize("name", [name for name in EACH_METHOD if name not in NEED_A_VIT])
 def test_it_trains_a_resnet_in_bfloat16(name):
     network = ResNet(depths=(1,), width=8, imagenet_stem=True)
     options = options_for(name) | {"epochs": 8, "dtype": "bfloat16"}

@@ -1,0 +1,77 @@
+"""A frozen backbone's features on disk, shared by all runs and models of this user."""
+
+import contextlib
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import diskcache
+import numpy as np
+
+from cljax.errors import UserError
+from cljax.io.storage import cache_dir
+
+_LIMIT_VARIABLE, _USUAL_LIMIT_MB = "CLJAX_FEATURE_CACHE_MB", 4096
+
+logger = logging.getLogger(__name__)
+
+
+def feature_folder() -> Path:
+    return cache_dir() / "features"
+
+
+def limit_bytes() -> int:
+    text = os.environ.get(_LIMIT_VARIABLE, "").strip() or str(_USUAL_LIMIT_MB)
+    if not text.isdecimal():
+        raise UserError(f"{_LIMIT_VARIABLE} is {text!r}. Give whole megabytes, or 0 for no cache.")
+    return int(text) * 2**20
+
+
+class FeatureCache:
+    """Maps keys to float32 rows, in SQLite. Past its limit, the oldest entries leave.
+
+    It only saves time, so when it cannot be used it warns once and holds nothing.
+    """
+
+    def __init__(self) -> None:
+        self._limit, self._cache = limit_bytes(), None
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        try:
+            if self._cache is None and self._limit:
+                self._cache = diskcache.Cache(
+                    os.fspath(feature_folder()), size_limit=self._limit, sqlite_secure_delete=1
+                )
+        except (OSError, sqlite3.Error) as error:
+            self._give_up(error)
+        try:
+            yield
+        except (OSError, sqlite3.Error, diskcache.Timeout) as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._limit, self._cache = 0, None
+        message = "Going on without the feature cache in %s (%s). cljax cache --clear may mend it."
+        logger.warning(message, feature_folder(), error)
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
+        """Returns the rows of those keys that it has."""
+        found = {}
+        with self._opened():
+            for key in keys if self._cache is not None else ():
+                if (data := self._cache.get(key)) is not None:
+                    found[key] = np.frombuffer(data, "<f4")
+        return found
+
+    def put(self, rows: Mapping[bytes, np.ndarray]) -> None:
+        with self._opened():
+            for key, row in rows.items() if self._cache is not None else ():
+                self._cache.set(key, row.astype("<f4").tobytes())
+
+    def remove(self, keys: Sequence[bytes]) -> None:
+        with self._opened():
+            for key in keys if self._cache is not None else ():
+                self._cache.delete(key)

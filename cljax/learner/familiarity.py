@@ -1,0 +1,115 @@
+"""How much an image is like those of some learned class, from 0 to 1."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from cljax.core import Method, State
+from cljax.errors import UserError
+from cljax.memory.class_statistics import ClassStatistics
+from cljax.memory.linear_heads import within_factor
+from cljax.objectives.contrastive import unit_rows
+from cljax.steps.closed_form import ClosedForm, logits_of
+
+KEPT_SHARE = 0.95
+_RIDGE = 0.1  # chosen on validation data, as was the form of the score
+_LEAST = 1e-6  # 0 is for blank and noise images alone
+# A blank image varies by less, in levels of 255. In noise, neighbouring pixels correlate by less.
+_LEAST_DEVIATION, _LEAST_CORRELATION = 2.0, 0.3
+
+
+class Gauge(NamedTuple):
+    """`whitening` is [D, D], and `directions` [K, D] are the whitened class means at length 1."""
+
+    centre: jax.Array
+    whitening: jax.Array
+    directions: jax.Array
+
+    @classmethod
+    def of(cls, statistics: ClassStatistics) -> "Gauge":
+        present = (statistics.counts > 0)[:, None]
+        # A single class would lie at the centre, and have no direction.
+        centre = (statistics.means * present).sum(axis=0) / present.sum() * (present.sum() > 1)
+        factor = within_factor(statistics, _RIDGE)
+        whitening = solve_triangular(factor, jnp.eye(len(factor)), lower=True).T
+        means = jnp.matmul(statistics.means - centre, whitening, precision="highest")
+        return cls(centre, whitening, unit_rows(means) * present)
+
+    def score(self, features: jax.Array) -> jax.Array:
+        """(2·cos₁ − cos₂)/3 of the nearest two classes: near one, and nearer than to any other."""
+        rows = unit_rows(jnp.matmul(features - self.centre, self.whitening, precision="highest"))
+        cosines = jnp.matmul(rows, self.directions.T, precision="highest")
+        is_present = jnp.abs(self.directions).sum(axis=1) > 0
+        cosines = jnp.where(is_present, cosines, -1)
+        best = cosines.max(axis=1)
+        second = jnp.where(cosines < best[:, None], cosines, -1).max(axis=1)
+        return ((2 * best - second) / 3).clip(_LEAST, 1)
+
+
+@jax.jit
+def _gauge_and_scores(state: State) -> tuple[Gauge, jax.Array, jax.Array]:
+    statistics = state.memory["statistics"].unpacked()
+    features, labels, mask = state.memory["held_out"].rows(statistics.counts)
+    rest = statistics.add(features, labels, mask, sign=-1)
+    return Gauge.of(statistics), Gauge.of(rest).score(features), mask
+
+
+def measured(method: Method, state: State) -> tuple[Gauge | None, np.ndarray]:
+    """Returns the gauge, and the held-out images' scores on one that was made without them."""
+    if not isinstance(method, ClosedForm):
+        return None, np.zeros(0)
+    gauge, scores, mask = _gauge_and_scores(state)
+    return gauge, np.asarray(scores)[np.asarray(mask)]
+
+
+def threshold_for(held_out: np.ndarray, keep: float) -> float | None:
+    """Returns the highest threshold that `keep` of the scores reach, if there are any."""
+    if not 0 < keep <= 1:
+        raise UserError(f"The share to keep is above 0 and at most 1, such as 0.95, not {keep}.")
+    return float(np.quantile(held_out, 1 - keep, method="lower")) if len(held_out) else None
+
+
+def calibrated(
+    method: Method, state: State, keep: float | None, threshold: float | None
+) -> tuple[Gauge | None, float]:
+    """Returns the gauge, and the least familiarity of a known image."""
+    if threshold is not None and keep is not None:
+        raise UserError("The share to keep sets the threshold. Give --keep or --threshold.")
+    if threshold is not None and not 0 < threshold <= 1:
+        raise UserError(f"The threshold is above 0 and at most 1, not {threshold}.")
+    gauge, held_out = measured(method, state)
+    if not (least := threshold or threshold_for(held_out, KEPT_SHARE if keep is None else keep)):
+        cause = "has one image of each class" if gauge else "has no closed-form head"
+        raise UserError(
+            f"The model {cause}, and so held no image out to set a threshold on.\n"
+            "Give the least familiarity of a known image, such as --threshold 0.5."
+        )
+    return gauge, least
+
+
+def has_content(images: jax.Array) -> jax.Array:
+    """Returns, for uint8 images [B, H, W, C], whether each is neither blank nor noise."""
+    pixels = images.astype(jnp.float32)
+    pixels -= pixels.mean(axis=(1, 2), keepdims=True)
+    variance = jnp.square(pixels).mean(axis=(1, 2, 3))
+    down = (pixels[:, 1:] * pixels[:, :-1]).mean(axis=(1, 2, 3))
+    across = (pixels[:, :, 1:] * pixels[:, :, :-1]).mean(axis=(1, 2, 3))
+    is_smooth = jnp.maximum(down, across) > _LEAST_CORRELATION * variance
+    return (variance > _LEAST_DEVIATION**2) & is_smooth
+
+
+def judged(
+    method: Method, state: State, images: jax.Array, gauge: Gauge | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns probabilities [B, classes] and familiarity [B]; with no gauge, the confidence."""
+    if gauge is None:
+        logits = method.logits(state, images)
+    else:
+        assert isinstance(method, ClosedForm)
+        logits = logits_of(state, features := method.features(state, images))
+    probabilities = jax.nn.softmax(jnp.where(state.seen_classes, logits, -1e30))
+    scores = probabilities.max(axis=1) if gauge is None else gauge.score(features)
+    return probabilities, jnp.where(has_content(images), scores, 0)

@@ -1,0 +1,96 @@
+"""Notices images that a model knows already, under the same label or under another."""
+
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cljax.data.readers.folders import find_images
+from cljax.errors import UserError
+from cljax.learner.ledger import Ledger
+
+logger = logging.getLogger(__name__)
+
+
+def quoted(word: str) -> str:
+    """Quotes for a shell, and keeps control codes from the terminal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def unlearned_rows(
+    ledger: Ledger,
+    new: Ledger,
+    older_labels: Sequence[set[int]],
+    names: Sequence[str],
+    source: str,
+    folder: os.PathLike[str] | None,
+) -> np.ndarray:
+    """Returns the rows of `new` to learn, and says which are left out. There may be none.
+
+    Args:
+      ledger: what the model has learned.
+      new: the arriving images, with their origins.
+      older_labels: for each, what `Ledger.older_labels_of` gives; or nothing.
+      names: by label.
+      source: what messages call them.
+      folder: the model's, if it can relabel. If it cannot, conflicting images are learned too.
+    """
+    known, conflicts, repeats = ledger.rows_by_digest(), {}, []
+    for row, (digest, label) in enumerate(zip(new.digests.tolist(), new.labels, strict=True)):
+        labels = set(ledger.labels[known.get(digest, [])].tolist())
+        labels |= older_labels[row] if older_labels else set()
+        if label in labels:
+            repeats.append(row)
+        elif labels:
+            conflicts[row] = min(labels)
+    _warn_of_two_labels(new, names)
+    rows = np.setdiff1d(np.arange(len(new)), repeats + (list(conflicts) if folder else []))
+    if repeats and (len(rows) or conflicts):
+        logger.warning("%d images were already learned, and are left out.", len(repeats))
+    if not conflicts:
+        return rows
+    row, label = next(iter(conflicts.items()))
+    message = (
+        f"{len(conflicts)} images of {source} are known under another label, such as "
+        f"{new.origins[row]!r}: {names[label]!r}, not {names[new.labels[row]]!r}."
+    )
+    if not folder:
+        remedy = "They now count under both. If that is a mistake, run cljax undo."
+        logger.warning("%s\n%s", message, remedy)
+        return rows
+    commands = []
+    for label in np.unique(new.labels[list(conflicts)]):
+        own = [row for row in conflicts if new.labels[row] == label]
+        recorded = [ledger.origins[known[new.digests[row].tobytes()][0]] for row in own]
+        paths = _paths(new.origins[own], recorded, set(new.origins[new.labels == label]))
+        words = [os.fspath(folder), *["--"] * names[label].startswith("-"), names[label], *paths]
+        commands.append(" ".join(["cljax relabel", *map(quoted, words)]))
+    message += f" They are left out. If the new label is right, run:\n{' && '.join(commands)}"
+    if not len(rows):
+        raise UserError(message)
+    logger.warning("%s", message)
+    return rows
+
+
+def _paths(origins: Sequence[str], recorded: Sequence[str], of_label: set[str]) -> list[str]:
+    """Names the images' folder if all in it have this label, and else each image."""
+    if not all(map(os.path.isfile, origins)):
+        return list(recorded)
+    folders = {os.path.dirname(origin) for origin in origins}
+    if len(origins) > 3 and len(folders) == 1:
+        inside = set(map(str, find_images(Path(*folders), True)))
+        return list(folders if inside <= of_label else origins)
+    return list(origins)
+
+
+def _warn_of_two_labels(new: Ledger, names: Sequence[str]) -> None:
+    twins = [rows for rows in new.rows_by_digest().values() if len(set(new.labels[rows])) > 1]
+    if twins:
+        labels = " and ".join(repr(names[label]) for label in sorted(set(new.labels[twins[0]])))
+        message = "%d images come with two labels, and count under both, such as %r: %s."
+        logger.warning(message, len(twins), new.origins[twins[0][0]], labels)

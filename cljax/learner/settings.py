@@ -1,0 +1,55 @@
+"""The config of one learn call."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cljax.config import load_config, resolve
+from cljax.config.checks import identity
+from cljax.config.loading import has_benchmark, with_overrides
+from cljax.data.readers.options import ReadOptions
+from cljax.errors import UserError
+from cljax.learner.manifest import Manifest
+
+_DEFAULT_METHOD = "analytic"
+# Chosen on validation data. The preset of cljax train keeps its own, so that its runs resume.
+_DEFAULT_BACKBONE = "facebook/dinov2-small"
+
+
+def settings_for(
+    before: Manifest | None, config: ConfigDict | str | None, overrides: Mapping[str, Any]
+) -> ConfigDict:
+    if config is None:
+        config = before.config if before else _DEFAULT_METHOD
+    if isinstance(config, str):
+        if config == _DEFAULT_METHOD:
+            backbone = before.config.model.pretrained if before else _DEFAULT_BACKBONE
+            overrides = {"model.pretrained": backbone, **overrides}
+        spec = config if has_benchmark(config) else f"{config}:images"
+        settings = resolve(load_config(spec, overrides))
+    else:
+        settings = resolve(with_overrides(config, overrides))
+    if before is None:
+        return settings
+    if settings.method.name == before.config.method.name == _DEFAULT_METHOD:
+        is_open = settings.method.head == "auto" and "method.head" not in overrides
+        settings.method.head = (before.config if is_open else settings).method.head
+    stored, wanted = identity(before.config), identity(settings)
+    for path in sorted(stored | wanted, key=lambda path: path != "method.name"):
+        is_fixed = path.startswith(("method.", "model.", "data.image_size", "data.channels"))
+        if is_fixed and stored.get(path) != wanted.get(path):
+            raise UserError(
+                f"The model was made with {path}={stored.get(path)!r}, which cannot become "
+                f"{wanted.get(path)!r}.\nLeave out --config to go on with it, or use a new folder."
+            )
+    return settings
+
+
+def read_options(
+    settings: ConfigDict, is_fresh: bool, overrides: Mapping[str, Any], given: Mapping[str, Any]
+) -> ReadOptions:
+    """How the first call's data was laid out says nothing about a later call's."""
+    fields = {k: v for k, v in settings.data.items() if is_fresh or f"data.{k}" in overrides}
+    return dataclasses.replace(ReadOptions.from_fields(fields), **given)

@@ -1,0 +1,44 @@
+"""Each class's own mean and covariance."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from cljax.errors import UserError
+from cljax.memory.class_statistics import merged_means
+
+_MOST_VALUES = 2**29  # 2 GiB
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ClassCovariances:
+    """As `ClassStatistics`, with `scatters` [K, D, D] for its one scatter."""
+
+    counts: jax.Array
+    means: jax.Array
+    scatters: jax.Array
+
+    @classmethod
+    def empty(cls, classes: int, size: int) -> Self:
+        if classes * size**2 > _MOST_VALUES:
+            raise UserError(
+                f"{classes} covariances of {size} features have more than {_MOST_VALUES:,} values. "
+                "Use a narrower backbone, or the method analytic."
+            )
+        return cls(jnp.zeros(classes), jnp.zeros((classes, size)), jnp.zeros((classes, size, size)))
+
+    def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array) -> Self:
+        counts, means, rows = merged_means(self.counts, self.means, features, labels, mask, 1)
+
+        def add_row(scatters: jax.Array, pair: Any) -> tuple[jax.Array, None]:
+            return scatters.at[pair[0]].add(jnp.outer(pair[1], pair[1])), None
+
+        return type(self)(counts, means, jax.lax.scan(add_row, self.scatters, (labels, rows))[0])
+
+    @property
+    def covariances(self) -> jax.Array:
+        """[K, D, D], unbiased; zero for a class of fewer than two examples."""
+        return self.scatters / (self.counts - 1).clip(1)[:, None, None]

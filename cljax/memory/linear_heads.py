@@ -1,0 +1,104 @@
+"""The linear classifiers that `ClassStatistics` allow, and the choice among them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve
+from jax.typing import ArrayLike
+
+from cljax.memory.class_statistics import ClassStatistics
+from cljax.memory.held_out import HeldOut
+
+HEADS = ("ridge", "lda", "means")
+# Each head's scores lie about 1 apart, so these reach from hardly sure to certain.
+_TEMPERATURES = (0.01, 1.0, 41)
+
+
+class Choice(NamedTuple):
+    """`head` is an index into the heads that were offered."""
+
+    head: jax.Array
+    ridge: jax.Array
+    temperature: jax.Array
+
+
+def within_factor(statistics: ClassStatistics, ridge: ArrayLike) -> jax.Array:
+    """Returns L, lower, with L Lᵀ = S + ridge·I, for S the scatter at a mean variance of 1."""
+    scatter, size = statistics.scatter, len(statistics.scatter)
+    return jnp.linalg.cholesky(
+        scatter / (scatter.trace() / size).clip(1e-12) + ridge * jnp.eye(size)
+    )
+
+
+def _lda(statistics: ClassStatistics, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Scores −½(f − μ)ᵀ(S + ridge·I)⁻¹(f − μ), but for a common term and factor."""
+    present = statistics.counts > 0
+    centre = (statistics.means * present[:, None]).sum(axis=0) / present.sum().clip(1)
+    centred = (statistics.means - centre) * present[:, None]
+    weights = cho_solve((within_factor(statistics, ridge), True), centred.T)
+    squares = (centred.T * weights).sum(axis=0)
+    scale = (squares.sum() / present.sum().clip(1)).clip(1e-12)
+    biases = -squares / 2 - jnp.matmul(centre, weights, precision="highest")
+    return weights / scale, biases / scale
+
+
+def _means(statistics: ClassStatistics, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    lengths = jnp.linalg.norm(statistics.means, axis=1).clip(1e-12)
+    return statistics.means.T / lengths, jnp.zeros(len(lengths))
+
+
+_SOLVERS = {"ridge": ClassStatistics.solve, "lda": _lda, "means": _means}
+
+
+def solve_head(
+    statistics: ClassStatistics, heads: Sequence[str], head: ArrayLike, ridge: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the weights [D, K] and biases [K] of `heads[head]`. All classes weigh alike."""
+    return jax.lax.switch(head, [_SOLVERS[name] for name in heads], statistics, ridge)
+
+
+def choose_head(
+    statistics: ClassStatistics,
+    held_out: HeldOut,
+    heads: Sequence[str],
+    ridges: Sequence[float],
+    most: int | None = None,
+) -> Choice:
+    """Returns the settings with the best class-balanced likelihood on `most` held-out rows.
+
+    The candidates are fitted without those rows. As in Platt scaling, n rows can vouch for a
+    confidence of (n + 1)/(n + 2) at most, so a few lucky ones do not make the model certain.
+    """
+    features, labels, mask = held_out.rows(statistics.counts, most)
+    rest = statistics.add(features, labels, mask, sign=-1)
+    present, classes = statistics.counts > 0, len(statistics.counts)
+    row_weights = mask / jax.ops.segment_sum(1.0 * mask, labels, classes).clip(1)[labels]
+    smoothing = 1 / (mask.sum() + 2)
+    is_label = labels[:, None] == jnp.arange(classes)
+    targets = jnp.where(is_label, 1 - smoothing, smoothing / (present.sum() - 1).clip(1)) * present
+    temperatures = jnp.geomspace(*_TEMPERATURES)
+
+    def losses_at(candidate: tuple[jax.Array, jax.Array]) -> jax.Array:
+        weights, biases = solve_head(rest, heads, *candidate)
+        scores = jnp.matmul(features, weights, precision="highest") + biases
+
+        def loss_at(temperature: jax.Array) -> jax.Array:
+            log_probabilities = jax.nn.log_softmax(jnp.where(present, scores / temperature, -1e9))
+            return -row_weights @ (targets * log_probabilities).sum(axis=1)
+
+        return jax.lax.map(loss_at, temperatures)
+
+    pairs = [
+        (index, float(ridge))
+        for index, name in enumerate(heads)
+        for ridge in ridges[: 1 if name == "means" else None]
+    ]
+    indices, strengths = map(jnp.array, zip(*pairs, strict=True))
+    # A ridge too small for float32 gives NaN, and loses.
+    losses = jnp.nan_to_num(jax.lax.map(losses_at, (indices, strengths)), nan=jnp.inf)
+    best = jnp.array(jnp.unravel_index(losses.argmin(), losses.shape))
+    middle = jnp.array([(indices == 0).sum() // 2, len(temperatures) // 2])
+    row, column = jnp.where(mask.any() & (present.sum() > 1), best, middle)
+    return Choice(indices[row], strengths[row], temperatures[column])

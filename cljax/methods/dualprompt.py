@@ -1,0 +1,68 @@
+"""DualPrompt (Wang et al., 2022): prefixes for all tasks, and prefixes for each."""
+
+import math
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.keys import split
+from cljax.config.benchmarks import ON_A_VIT
+from cljax.config.declaring import Weight, between, declare
+from cljax.core import Method, PyTree
+from cljax.objectives.classification import restrict
+from cljax.objectives.contrastive import unit_rows
+from cljax.steps.prompting import PROMPTED_BLOCKS, prompted, uniform
+from cljax.steps.setup import Setup
+
+# Its authors' rate is 0.03 for every 256 images in a batch.
+_PRESETS = ON_A_VIT | {
+    ("*",): {"train.learning_rate": 0.001875},
+    ("cifar100_vit",): {"train.batch_size": 24, "train.learning_rate": 0.0028125},
+}
+
+
+@declare(
+    "DualPrompt",
+    "general and expert prefixes in a frozen ViT's attention",
+    presets=_PRESETS,
+    optimizer="adam",
+    has_own_budget=True,
+)
+def dualprompt(
+    setup: Setup,
+    tasks: Annotated[int, between(1, 1000)] = 10,
+    prompt_length: Annotated[int, between(1, 100)] = 5,
+    pull: Weight = 1.0,
+) -> Method:
+    """Blocks 1 and 2 have one prefix each, and blocks 3 to 5 one for each of `tasks`.
+
+        L = CE within the task − pull·cos(q, the task's key)
+
+    A task's prefixes start from the last task's. At test time the query q takes the nearest key's.
+    """
+    vit = setup.require_vit("DualPrompt")
+    blocks = min(vit.depth, PROMPTED_BLOCKS)
+    general, shape = math.ceil(0.4 * blocks), (2, prompt_length, vit.width)
+
+    def new_prompts(key: jax.Array) -> PyTree:
+        keys = split(key, 3)
+        return {
+            "general": uniform(keys[0], general, *shape),
+            "experts": uniform(keys[1], tasks, blocks - general, *shape),
+            "keys": uniform(keys[2], tasks, vit.width),
+        }
+
+    def inherit(prompts: PyTree, task: jax.Array) -> PyTree:
+        experts = prompts["experts"]
+        return prompts | {"experts": experts.at[task].set(experts[(task - 1).clip(0)])}
+
+    def choose(prompts: PyTree, task: jax.Array, queries: jax.Array, is_training: bool) -> Any:
+        cosines = unit_rows(queries) @ unit_rows(prompts["keys"]).T
+        nearest = restrict(cosines, jnp.arange(tasks) <= task).argmax(axis=1)
+        owners = jnp.full(len(queries), task) if is_training else nearest
+        shared = jnp.broadcast_to(prompts["general"], (len(queries), general, *shape))
+        prefixes = jnp.concatenate([shared, prompts["experts"][owners]], axis=1)
+        return {"prefixes": dict(enumerate(prefixes.swapaxes(0, 1)))}, -pull * cosines[:, task]
+
+    return prompted(setup, new_prompts, choose, inherit, tasks)

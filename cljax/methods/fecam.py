@@ -1,0 +1,67 @@
+"""A Mahalanobis distance for each class on frozen features, FeCAM (Goswami et al., 2023)."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from cljax.config.benchmarks import ON_A_VIT
+from cljax.config.declaring import Positive, Weight, declare
+from cljax.core import Batch, Method, Metrics, Stage, State
+from cljax.memory.class_covariances import ClassCovariances
+from cljax.objectives.contrastive import unit_rows
+from cljax.steps.features import feature_size, features_of, signed_power
+from cljax.steps.setup import Setup
+
+
+@declare(
+    "FeCAM",
+    "the nearest class mean of frozen features, under each class's own covariance",
+    presets=ON_A_VIT,
+    has_own_budget=True,
+)
+def fecam(
+    setup: Setup, diagonal: Positive = 1.0, off_diagonal: Weight = 0.0, power: Positive = 1.0
+) -> Method:
+    """Predicts the least (f − μ)ᵀR⁻¹(f − μ), for f the features to the `power`, at length 1.
+
+    R is the correlation matrix of Σ + diagonal·mean(Σᵢᵢ)·I + off_diagonal·mean(Σᵢⱼ)·(11ᵀ − I). The
+    defaults are the paper's for a ViT; for a ResNet it has `off_diagonal` 1 and `power` 0.5.
+    """
+    setup = setup.with_frozen_backbone()
+    size = feature_size(setup)
+
+    def features(state: State, images: jax.Array) -> jax.Array:
+        return unit_rows(signed_power(features_of(setup, state, images), power))
+
+    def init(key: jax.Array) -> State:
+        classes = ClassCovariances.empty(setup.num_classes, size)
+        return setup.backbone_state(key).with_memory(classes=classes, whitening=classes.scatters)
+
+    def add(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        rows = features(state, batch.images), batch.labels, batch.mask
+        return state.with_memory(classes=state.memory["classes"].add(*rows)), {}
+
+    def whitening(covariance: jax.Array) -> jax.Array:
+        eye, trace = jnp.eye(size), covariance.trace()
+        mean_off = (covariance.sum() - trace) / max(size * (size - 1), 1)
+        shrunk = covariance + diagonal * (trace / size).clip(1e-12) * eye
+        shrunk += off_diagonal * mean_off * (1 - eye)
+        scales = jax.lax.rsqrt(shrunk.diagonal())
+        factor = jnp.linalg.cholesky(shrunk * scales * scales[:, None])
+        return solve_triangular(factor, eye, lower=True)
+
+    def solve(state: State) -> State:
+        return state.with_memory(
+            whitening=jax.lax.map(whitening, state.memory["classes"].covariances)
+        )
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        offsets = features(state, images) - state.memory["classes"].means[:, None]
+        whitened = jnp.matmul(offsets, state.memory["whitening"].mT, precision="highest")
+        # Only the order matters. The factor makes a softmax of them fairly sure.
+        return -20 * jnp.square(whitened).sum(axis=-1).T
+
+    stage = Stage("covariances", 1, add)
+    return Method(
+        init=init, stages=lambda task: (stage,), predict=predict, end_task=solve, setup=setup
+    )

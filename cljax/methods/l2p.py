@@ -1,0 +1,57 @@
+"""Learning to prompt, L2P (Wang et al., 2022)."""
+
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.keys import split
+from cljax.config.benchmarks import ON_A_VIT
+from cljax.config.declaring import Weight, between, declare
+from cljax.core import Method, PyTree
+from cljax.errors import UserError
+from cljax.objectives.contrastive import unit_rows
+from cljax.steps.prompting import prompted, uniform
+from cljax.steps.setup import Setup
+
+# Its authors' rate is 0.03 for every 256 images in a batch.
+_PRESETS = ON_A_VIT | {
+    ("*",): {"train.learning_rate": 0.001875},
+    ("cifar100_vit",): {"train.batch_size": 128, "train.learning_rate": 0.015},
+}
+
+
+@declare(
+    "L2P",
+    "a pool of prompts for a frozen ViT, of which each image takes the nearest",
+    presets=_PRESETS,
+    optimizer="adam",
+    has_own_budget=True,
+)
+def l2p(
+    setup: Setup,
+    pool_size: Annotated[int, between(1, 1000)] = 10,
+    chosen: Annotated[int, between(1, 100)] = 4,
+    prompt_length: Annotated[int, between(1, 100)] = 10,
+    pull: Weight = 1.0,
+) -> Method:
+    """Prepends the `chosen` prompts whose keys are nearest the query q. Their mean is classified.
+
+    L = CE within the task − pull·Σ cos(q, chosen key)
+    """
+    width = setup.require_vit("L2P").width
+    if chosen > pool_size:
+        raise UserError(f"method.chosen is at most method.pool_size, so {pool_size}.")
+
+    def new_prompts(key: jax.Array) -> PyTree:
+        first, second = split(key)
+        tokens = uniform(first, pool_size, prompt_length, width)
+        return {"tokens": tokens, "keys": uniform(second, pool_size, width)}
+
+    def choose(prompts: PyTree, task: jax.Array, queries: jax.Array, is_training: bool) -> Any:
+        cosines = unit_rows(queries) @ unit_rows(prompts["keys"]).T
+        nearest, places = jax.lax.top_k(cosines, chosen)
+        tokens = jnp.take(prompts["tokens"], places, 0, mode="clip").reshape(len(places), -1, width)
+        return {"prompts": tokens}, -pull * nearest.sum(axis=1)
+
+    return prompted(setup, new_prompts, choose)

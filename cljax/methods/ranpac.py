@@ -1,0 +1,64 @@
+"""Ridge regression on random features of a frozen backbone, RanPAC (McDonnell et al., 2023)."""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.keys import split, standard_key
+from cljax.config.benchmarks import ADAPTERS, ON_A_VIT
+from cljax.config.declaring import Rates, between, declare
+from cljax.core import Method, State
+from cljax.steps.adapters import FirstTaskAdapters
+from cljax.steps.closed_form import closed_form
+from cljax.steps.features import feature_size, features_of
+from cljax.steps.setup import Setup
+
+_PRESETS = ON_A_VIT | ADAPTERS | {("cifar100_vit", "cifar100"): {"method.features": 10_000}}
+
+
+@declare(
+    "RanPAC",
+    "first-task adapters, then ridge regression on random features",
+    presets=_PRESETS,
+    rates={"*": 0.01},
+    has_own_budget=True,
+)
+def ranpac(
+    setup: Setup,
+    features: Annotated[int, between(0, 32_768)] = 2000,
+    adapter_width: Annotated[int, between(0, 4096)] = 64,
+    ridges: Rates = (0.1, 1.0, 10.0),
+    held_out_per_class: Annotated[int, between(1, 1000)] = 10,
+) -> Method:
+    """The analytic ridge head on h = ReLU(f·W), for W fixed and standard normal.
+
+    Args:
+      setup: its budget is for the adapters.
+      features: the width of h. At 0, h is f.
+      adapter_width: at 0 there are no adapters, and the backbone need not be a ViT.
+      ridges: as for `analytic`, and so is the next.
+      held_out_per_class: the rows kept for choosing among them.
+    """
+    setup = setup.with_frozen_backbone()
+    adapters = (
+        FirstTaskAdapters(setup, adapter_width, "RanPAC's adapter") if adapter_width else None
+    )
+
+    def start(key: jax.Array) -> State:
+        adapter_key, projection_key = split(key)
+        state = setup.backbone_state(key)
+        projection = jax.random.normal(
+            standard_key(projection_key), (feature_size(setup), features)
+        )
+        state = state.with_memory(projection=projection)
+        return adapters.add_to(state, adapter_key) if adapters else state
+
+    def expanded(state: State, images: jax.Array) -> jax.Array:
+        rows = adapters.features(state, images) if adapters else features_of(setup, state, images)
+        if not features:
+            return rows
+        return jax.nn.relu(jnp.matmul(rows, state.memory["projection"], precision="highest"))
+
+    first_stages = [adapters.stage] if adapters else []
+    return closed_form(setup, start, expanded, first_stages, ("ridge",), ridges, held_out_per_class)

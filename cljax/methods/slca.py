@@ -1,0 +1,124 @@
+"""A slow learner with classifier alignment, SLCA (Zhang et al., 2023)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.config.benchmarks import ON_A_VIT
+from cljax.config.declaring import Count, Positive, Share, declare
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.memory.class_covariances import ClassCovariances
+from cljax.models.network import apply_heads, merged
+from cljax.models.vit import ViT
+from cljax.objectives.classification import cross_entropy, restrict
+from cljax.steps.features import feature_size, features_of
+from cljax.steps.optimizer import Optimizer, momentum_sgd, schedule
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.supervised import Forward, Rule, supervised
+
+_PRESETS = ON_A_VIT | {
+    ("cifar100_vit",): {"model.raw_inputs": False, "train.batch_size": 128, "train.epochs": 20.0}
+}
+_SAMPLES = 256  # of each class in an epoch, and about of all classes in a step
+
+
+def logit_norms(logits: jax.Array, tasks: jax.Array, seen: jax.Array) -> jax.Array:
+    """Returns [B]: the mean, over tasks, of the length of a task's logits. `tasks` is [K]."""
+    members = (tasks[:, None] == jnp.arange(len(tasks))) & seen[:, None]
+    norms = jnp.sqrt(jnp.square(logits) @ members + 1e-12)
+    return (norms * members.any(axis=0)).sum(axis=1) / members.any(axis=0).sum()
+
+
+@declare(
+    "SLCA",
+    "slow fine-tuning, and a head aligned on Gaussian samples of all classes",
+    presets=_PRESETS,
+    rates={"*": 0.01},
+    has_own_budget=True,
+)
+def slca(
+    setup: Setup,
+    backbone_rate: Share = 0.01,
+    alignment_epochs: Count = 5,
+    alignment_rate: Positive = 0.01,
+    temperature: Positive = 0.1,
+) -> Method:
+    """Trains on the cross-entropy within the task, with the backbone's steps scaled down.
+
+    After each task but the first, a copy of the head learns from samples of each class's Gaussian,
+    on CE(logits / (temperature·`logit_norms`)). Only that copy predicts.
+    """
+    setup.require_new_classes("SLCA")
+    classes, size = setup.num_classes, feature_size(setup)
+    slow = optax.masked(optax.scale(backbone_rate), lambda tree: {k: k == "backbone" for k in tree})
+    setup = setup.replace(
+        optimizer=optax.chain(setup.optimizer or momentum_sgd(setup.learning_rate), slow),
+        schedule=setup.schedule or (lambda batch: jnp.where(batch.progress < 0.9, 1, 0.1)),
+    )
+    aligner = Optimizer("alignment", momentum_sgd(alignment_rate), schedule=schedule("cosine"))
+    draws = math.ceil(_SAMPLES / classes)
+
+    def within_task(state: State, forward: Forward) -> jax.Array:
+        logits = restrict(forward.outputs["class"], state.task_classes)
+        return cross_entropy(logits, forward.labels, forward.mask)
+
+    learner = supervised(setup, Rule(class_loss=within_task))
+
+    def init(key: jax.Array) -> State:
+        state, gaussians = learner.init(key), ClassCovariances.empty(classes, size)
+        if isinstance(setup.network.backbone, ViT):
+            norm = {"scale": jnp.ones(size), "bias": jnp.zeros(size)}
+            state = state.replace(params=merged(state.params, {"backbone": {"norm": norm}}))
+        return prepare(state.with_memory(classes=gaussians, tasks=jnp.zeros(classes, int)), key)
+
+    def restart(state: State, key: jax.Array) -> State:
+        return setup.optimizer_for("supervised").init(state)
+
+    def add(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        rows = features_of(setup, state, batch.images), batch.labels, batch.mask
+        return state.with_memory(classes=state.memory["classes"].add(*rows)), {}
+
+    def prepare(state: State, key: jax.Array) -> State:
+        def factor(covariance: jax.Array) -> jax.Array:
+            floor = 1e-4 + 1e-6 * covariance.trace()  # the second outweighs float32's rounding
+            return jnp.linalg.cholesky(covariance + floor * jnp.eye(size))
+
+        head = {"heads_class": state.params["heads_class"]}
+        return aligner.init(state, head).with_memory(
+            aligned=head,
+            factors=jax.lax.map(factor, state.memory["classes"].covariances),
+            tasks=jnp.where(state.task_classes, state.task, state.memory["tasks"]),
+        )
+
+    def align(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        memory, seen = state.memory, state.seen_classes
+        scales = 0.9 + 0.1 * (memory["tasks"] + 1) / (state.task + 1)
+        noise = jax.random.normal(key, (classes, draws, size)) @ memory["factors"].mT
+        samples = ((scales[:, None] * memory["classes"].means)[:, None] + noise).reshape(-1, size)
+        samples, labels = shard_rows((samples, jnp.arange(classes).repeat(draws)))
+
+        def loss_of(head: PyTree) -> jax.Array:
+            logits = apply_heads(setup.network, head, samples, ("class",))["class"]
+            logits /= temperature * logit_norms(logits, memory["tasks"], seen)[:, None]
+            return cross_entropy(restrict(logits, seen), labels, seen[labels])
+
+        head = memory["aligned"]
+        loss, gradients = jax.value_and_grad(loss_of)(head)
+        updates, state = aligner.updates(state, batch, head, gradients)
+        return state.with_memory(aligned=aligner.moved(head, updates)), {"loss": loss}
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        return setup.predict(state.replace(params=state.params | state.memory["aligned"]), images)
+
+    measuring = Stage("covariances", 1, add, end=prepare)
+    steps = alignment_epochs * math.ceil(_SAMPLES / draws)
+    aligning = Stage("alignment", alignment_epochs, align, steps=steps)
+
+    def stages(task: int) -> tuple[Stage, ...]:
+        (main,) = learner.stages(task)
+        return main.replace(begin=restart), measuring, *[aligning] * (task > 0)
+
+    return Method(init=init, stages=stages, predict=predict, setup=setup)

@@ -1,0 +1,88 @@
+"""What the prompt methods share: a frozen ViT, steered by tokens that each image chooses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from cljax.backends.keys import split
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.data.augment import to_float
+from cljax.errors import UserError
+from cljax.models.network import eval_forward, train_forward
+from cljax.objectives.classification import cross_entropy, masked_mean, restrict
+from cljax.steps.features import features_of
+from cljax.steps.setup import Setup
+
+# `(prompts, task, queries [B, D], is training) -> the ViT's options, a further loss [B]`.
+Choice = Callable[[PyTree, jax.Array, jax.Array, bool], tuple[dict[str, Any], jax.Array]]
+PROMPTED_BLOCKS = 5
+
+
+def uniform(key: jax.Array, *shape: int) -> jax.Array:
+    return jax.random.uniform(key, shape, minval=-1)
+
+
+def prompted(
+    setup: Setup,
+    new_prompts: Callable[[jax.Array], PyTree],
+    choose: Choice,
+    prepare: Callable[[PyTree, jax.Array], PyTree] = lambda prompts, task: prompts,
+    most_tasks: int = 0,
+) -> Method:
+    """Trains `params["prompts"]` and the class head on the cross-entropy within the task.
+
+    An image's query is its frozen features. Nothing depends on the other images of its batch.
+
+    Args:
+      setup: with a ViT.
+      new_prompts: `key -> prompts`.
+      choose: see `Choice`.
+      prepare: `(prompts, task) -> prompts`, applied before each task.
+      most_tasks: above 0, the number of tasks that have prompts of their own.
+    """
+    setup = setup.with_frozen_backbone()
+    optimizer = setup.optimizer_for("prompts", _clipped_adam)
+
+    def init(key: jax.Array) -> State:
+        state = setup.new_state(key)
+        prompts = new_prompts(split(key)[1])
+        return optimizer.init(state.replace(params=state.params | {"prompts": prompts}))
+
+    def begin(state: State, key: jax.Array) -> State:
+        prompts = prepare(state.params["prompts"], state.task)
+        return optimizer.init(state.replace(params=state.params | {"prompts": prompts}))
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        augment_key, dropout_key = split(key)
+        queries = features_of(setup, state, batch.images)
+        rows = setup.training_inputs(batch.images, augment_key), batch.mask, dropout_key
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            options, further = choose(params["prompts"], state.task, queries, True)
+            outputs, stats = train_forward(setup.network, params, {}, *rows, **options)
+            logits = restrict(outputs["class"], state.task_classes)
+            loss = cross_entropy(logits, batch.labels, batch.mask)
+            return loss + masked_mean(further, batch.mask), stats
+
+        return optimizer.descend(state, batch, loss_of)
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        queries = features_of(setup, state, images)
+        options, _ = choose(state.params["prompts"], state.task, queries, False)
+        return eval_forward(setup.network, state.params, {}, to_float(images), **options)["class"]
+
+    def stages(task: int) -> tuple[Stage, ...]:
+        if 0 < most_tasks <= task:
+            raise UserError(
+                f"There are prompts for {most_tasks} tasks, and this is task {task + 1}. "
+                "Start again with a higher method.tasks."
+            )
+        return (Stage("prompts", setup.epochs_of(task), step, begin),)
+
+    return Method(init=init, stages=stages, predict=predict, setup=setup)
+
+
+def _clipped_adam(rate: float) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1), optax.adam(rate))

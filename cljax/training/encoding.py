@@ -1,0 +1,76 @@
+"""Sends each image through a frozen backbone once, and from then on through a cache."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import jax
+import numpy as np
+
+from cljax.core import State
+from cljax.steps.setup import Setup
+from cljax.training.devices import to_host
+
+_VERSION = 1  # raise it whenever the same weights and pixels would give other features
+# A CPU gains nothing from more at once, and a single photo should not wait for padding.
+_CPU_PIXELS, _CPU_IMAGES = 2**16, 32
+
+
+class Cache(Protocol):
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]: ...
+
+    def put(self, rows: Mapping[bytes, np.ndarray]) -> None: ...
+
+    def remove(self, keys: Sequence[bytes]) -> None: ...
+
+
+def steady_batch_size(setup: Setup, wanted: int) -> int:
+    """Returns a batch size that suits any number of images, so that one program serves."""
+    if jax.default_backend() != "cpu":
+        return wanted
+    pixels = setup.network.side**2 or setup.image_shape[0] * setup.image_shape[1]
+    return min(max(_CPU_PIXELS // pixels, 1), _CPU_IMAGES)
+
+
+def pixel_digests(images: np.ndarray) -> list[bytes]:
+    """Returns 16 bytes for each uint8 image."""
+    return [hashlib.sha256(np.ascontiguousarray(image).data).digest()[:16] for image in images]
+
+
+class Encoder:
+    """Keys rows by the weights, by all else that decides the features, and by the pixels."""
+
+    def __init__(self, setup: Setup, cache: Cache, batch_size: int) -> None:
+        self._setup, self._cache, self._prefix = setup, cache, b""
+        self.batch_size = steady_batch_size(setup, batch_size)
+
+    def _keys(self, state: State, digests: Sequence[bytes]) -> list[bytes]:
+        if not self._prefix:  # the weights are frozen, so the first state speaks for all
+            network = self._setup.network
+            inputs = self._setup.image_shape, network.side, network.mean, network.std
+            about = _VERSION, jax.default_backend(), network.backbone, np.dtype(network.dtype)
+            digest = hashlib.sha256(repr((*about, *inputs)).encode())
+            for leaf in jax.tree.leaves(
+                (state.params["backbone"], state.batch_stats.get("backbone"))
+            ):
+                digest.update(np.ascontiguousarray(to_host(leaf)).data)
+            self._prefix = digest.digest()[:16]
+        return [self._prefix + digest for digest in digests]
+
+    def features(
+        self, state: State, images: np.ndarray, backbone: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Returns [N, D]. `backbone` gets the images that are not cached, in full batches."""
+        keys = self._keys(state, pixel_digests(images))
+        found = self._cache.get(keys)
+        missing = list({key: row for row, key in enumerate(keys) if key not in found}.values())
+        for start in range(0, len(missing), self.batch_size):
+            rows = missing[start : start + self.batch_size]
+            computed = backbone(images[np.resize(rows, self.batch_size)])
+            new = {keys[row]: features for row, features in zip(rows, computed, strict=False)}
+            self._cache.put(new)
+            found |= new
+        return np.stack([found[key] for key in keys])
+
+    def forget(self, state: State, digests: Sequence[bytes]) -> None:
+        self._cache.remove(self._keys(state, digests))
