@@ -72,14 +72,14 @@ class Batch(Replaceable):
     ids: jax.Array
     epoch: jax.Array
     progress: jax.Array
-    steps: Any = None
-    epochs: Any = None
+    steps: Any = 1.0
+    epochs: Any = 1.0
     auxiliary: Any = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def step(self) -> jax.Array:
         """int32 [], counted from 0 within the stage."""
-        return (self.progress * (1 if self.steps is None else self.steps)).round().astype(int)
+        return (self.progress * self.steps).round().astype(int)
 
 
 Step = Callable[[State, Batch, jax.Array], tuple[State, Metrics]]

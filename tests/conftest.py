@@ -61,3 +61,10 @@ def from_hub():
         return name
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    from checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("vit"))

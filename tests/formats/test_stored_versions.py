@@ -33,3 +33,17 @@ def test_a_stopped_run_ends_as_it_did_in_its_own_release(method):
     assert not folder.results.exists()
     cljax.train(folder.stored_config(), folder.path)
     assert_equal_up_to_rounding(saved_arrays(folder.path), dict(np.load(f"{method}.npz")))
+
+
+def test_a_stored_model_gains_rename_and_undo_and_knows_its_images():
+    model, data = cljax.load("model"), np.load("digits.npz")
+    before, name = model.predict(data["x_test"]), model.class_names[0]
+    assert model.info()["classes"][name] == (data["y_train"] == int(name)).sum()
+    with pytest.raises(cljax.UserError, match="keeps only their sums"):
+        model.forget(name)
+    model.rename(name, "new")
+    labels = ["new" if str(label) == name else label for label in data["y_train"]]
+    with pytest.raises(cljax.UserError, match="already learned all"):
+        model.learn(data["x_train"], labels)
+    model.learn(data["x_test"][:3], "more").rename("more", "new").undo().undo().undo()
+    assert cljax.load("model").predict(data["x_test"]) == before

@@ -159,7 +159,7 @@ def test_a_learn_killed_just_before_its_end_leaves_the_earlier_model(
     model = cljax.load(model_dir)
     assert model.predict(photos / "check") == first_model.predict(photos / "check")
     assert model.learn(photos / "second").class_names == NAMES[:3]
-    assert [path.name for path in (model_dir / "states").iterdir()] == ["2"]
+    assert {path.name for path in (model_dir / "states").iterdir()} == {"1", "2"}
 
 
 def test_the_folder_holds_no_pickle_and_a_newer_or_damaged_one_is_refused(model_dir):

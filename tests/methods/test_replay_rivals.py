@@ -87,6 +87,22 @@ def test_er_ace_scores_new_images_among_their_own_classes():
     assert_moved(before, after, gradient(loss, before.params))
 
 
+def test_er_ace_in_its_papers_form_has_cosines_and_keeps_the_unseen_classes():
+    walk, batch = Walk(er_ace(SETUP, 8, 8, 10.0, True)), hand.batch_of(2, [2, 2, 2])
+    walk.learn(FIRST)
+    before, after = walk.enter([2]), walk.step(batch)
+
+    def loss(params):
+        def logits(images):
+            (kernel,) = jax.tree.leaves(params["heads_class"])
+            return 10 * hand.unit(hand.features(params, images)) @ hand.unit(kernel.T).T
+
+        incoming = hand.cross_entropy(logits(hand.real(batch)[0]), [2, 2, 2], NEW)
+        return incoming + hand.cross_entropy(logits(PAST_IMAGES), hand.real(FIRST)[1])
+
+    assert_moved(before, after, gradient(loss, before.params))
+
+
 @pytest.mark.parametrize(("labels", "conflicts"), [([3, 2, 2, 3, 2], True), ([0, 1, 1], False)])
 def test_agem_projects_only_a_gradient_that_opposes_the_buffers(labels, conflicts):
     walk, batch = Walk(agem(SETUP, 8, 8)), hand.batch_of(1, labels)

@@ -52,7 +52,7 @@ def test_preprocessing_is_timms_resize_and_crop(from_hub):
 def test_a_folder_that_is_no_timm_model_is_named(tmp_path):
     with pytest.raises(cljax.UserError, match=r"lacks config\.json"):
         read_card(str(tmp_path))
-    (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
+    (tmp_path / "config.json").write_text('{"layers": 18}')
     with pytest.raises(cljax.UserError, match="not the config of a timm model"):
         read_card(str(tmp_path))
     (tmp_path / "model.safetensors").write_bytes(b"cut short")

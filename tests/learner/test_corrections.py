@@ -1,0 +1,228 @@
+"""After any correction, a model answers as a fresh one that was taught the corrected data."""
+
+import errno
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoints import write_checkpoint
+from PIL import Image
+from support import tiny_config
+
+import cljax
+from cljax.io.feature_cache import feature_folder
+from cljax.io.storage import absolute, exclusive
+
+
+def answers(model, images):
+    return {(p.path, p.label): p.confidence for p in model.predict(images, top_k=99)}
+
+
+def assert_alike(model, fresh, images):
+    assert answers(model, images) == pytest.approx(answers(fresh, images), abs=2e-3)
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_sequence_of_corrections_gives_the_fresh_model(seed, teach, digits, tmp_path):
+    random, data = np.random.default_rng(seed), np.load(digits)
+    images, unused = data["x_train"], list(np.random.default_rng(seed).permutation(85))
+
+    def more(call):
+        return {unused.pop(): (str(random.choice(list("abc"))), call) for _ in range(14)}
+
+    def columns(rows):
+        return [images[row] for row in rows], [label for label, _ in rows.values()]
+
+    rows, calls, history = more(1), 1, []  # the label and the call of each image that is known
+    model = teach(tmp_path / "model", columns(rows))
+    kinds = ["class", "call", "images", "relabel", "rename", "learn", "undo"]
+    for kind in [
+        "learn",
+        "learn",
+        *random.permutation(kinds[:-1]),
+        "merge",
+        "relabel",
+        "images",
+        "undo",
+    ]:
+        history.append((dict(rows), calls))
+        some = random.choice(list(rows), 3, replace=False)
+        (name, call), other = (
+            rows[some[0]],
+            str(random.choice(sorted(set("abcd") - {rows[some[0]][0]}))),
+        )
+        if kind == "learn":
+            model.learn(*columns(new := more(calls := calls + 1)))
+            rows |= new
+        elif kind == "merge":
+            second = teach(tmp_path / "second", columns(new := more(calls := calls + 1)))
+            model, rows = model.merge(tmp_path / "merged", second), rows | new
+        elif kind == "class":
+            model.forget(name)
+            rows = {row: own for row, own in rows.items() if own[0] != name}
+        elif kind == "call":
+            model.forget(call=call)
+            rows = {row: own for row, own in rows.items() if own[1] != call}
+        elif kind == "images":
+            model.forget(images=list(images[some]))
+            rows = {row: own for row, own in rows.items() if row not in some}
+        elif kind == "relabel":
+            model.relabel(other, list(images[some]))
+            rows |= {row: (other, rows[row][1]) for row in some}
+        elif kind == "rename":
+            model.rename(name, other)
+            rows = {row: (other if k == name else k, n) for row, (k, n) in rows.items()}
+        else:
+            model.undo()
+            rows, calls = history[-2]
+        if kind in ("call", "merge", "undo"):
+            fresh = teach(tmp_path / f"fresh-{kind}", columns(rows))
+            assert_alike(cljax.load(model.store.folder), fresh, data["x_test"])
+
+
+def test_a_wrong_label_is_pointed_out_with_a_command_that_mends_it(shop, cli):
+    right, name = cljax.load("model"), '<b>"it\'s" & $HOME'
+    cli("relabel", "model", "zero", shop / "call2" / name)
+    assert name not in cljax.load("model").class_names
+    message = cli("learn", "model", shop / "call2", code=2).err
+    assert "18 images" in message and "known under another label" in message
+    echoed = subprocess.check_output(
+        ["sh", "-c", "printf '%s\\n' " + message.splitlines()[-1]], text=True
+    )
+    cli(*echoed.splitlines()[1:])
+    assert_alike(cljax.load("model"), right, shop / "test")
+
+
+def test_corrections_need_no_old_file(shop, cli, tmp_path):
+    before = cljax.load("model")
+    Path("new/extra").mkdir(parents=True)
+    for index in range(3):
+        Image.new("L", (14, 14), 80 * index).save(f"new/extra/{index}.png")
+    cli("learn", "model", "new")
+    shutil.rmtree("new")
+    assert "relabel 1 images as '-3'" in cli("relabel", "model", "--", "-3", "new/extra/0.png").out
+    assert "forget 3 images" in cli("forget", "model", "--images", "new").out
+    assert_alike(cljax.load("model"), before, shop / "test")
+    assert "Taken back:     forget 3 images" in cli("undo", "model").out
+    assert json.loads(cli("info", "model", "--json").out)["classes"]["extra"] == 2
+
+
+def test_purging_leaves_no_trace_in_the_folder_or_the_cache(shop, cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("CLJAX_CACHE_DIR", str(tmp_path / "cache"))
+    model = cljax.load("model")
+    model.embed(shop / "call1/香蕉")
+    ledger = model.store.read_ledger(model.manifest)
+    gone = ledger.select(ledger.labels == model.class_names.index("香蕉"))
+    traces = [gone.features[0].tobytes(), gone.digests[0].tobytes(), "香蕉".encode(), rb"\u9999"]
+    cli("evaluate", "model", shop / "test")
+
+    def found():
+        data = b"".join([*files("model").values(), *files(feature_folder()).values()])
+        return [trace in data for trace in traces]
+
+    cli("forget", "model", "--class", "香蕉")
+    assert all(found())
+    cli("forget", "model", "--purge")
+    assert not any(found())
+    assert "no earlier version" in cli("undo", "model", code=2).err
+
+
+def test_a_model_of_sums_merges_classes_exactly_and_refuses_the_rest(shop, teach, cli):
+    sums = teach("sums", shop / "call1", sums_only=True).learn(shop / "call2")
+    assert not sums.store.read_ledger(sums.manifest).features.size
+    for command in (["forget", "--call", 1], ["relabel", "x", shop / "call1"], ["audit"]):
+        assert "keeps only their sums" in cli(command[0], "sums", *command[1:], code=2).err
+    before = answers(sums, shop / "test")
+    assert_alike(sums.rename("zero", "-3"), cljax.load("model").rename("zero", "-3"), shop / "test")
+    assert answers(sums.undo(), shop / "test") == before
+
+
+def test_a_trained_model_renames_and_undoes(digits, tmp_path):
+    model = cljax.learn(tmp_path, digits, tiny_config("sgd", digits))
+    images = np.load(digits)["x_test"]
+    before = answers(model, images)
+    renamed = {(path, label.replace("0", "nil")): p for (path, label), p in before.items()}
+    assert answers(model.rename("0", "nil"), images) == renamed
+    with pytest.raises(cljax.UserError, match="cannot merge two classes exactly"):
+        model.rename("nil", "1")
+    with pytest.raises(cljax.UserError, match="trained by sgd"):
+        model.forget("1")
+    assert answers(model.learn(digits, again=True).undo().undo(), images) == before
+
+
+def test_mistakes_are_named_and_change_nothing(shop, cli, tmp_path):
+    other = write_checkpoint(tmp_path / "weights", seed=1)
+    cljax.learn("other", shop / "call1", overrides={"model.pretrained": other})
+    before, photo = files("model"), next((shop / "call1/zero").iterdir())
+    for command, cause in [
+        ("forget model", "Say what to forget"),
+        ("forget model --class zer0", "zero"),
+        ("forget model --call 3", "from 1 to 2"),
+        ("forget model --call 1 --images " + str(shop / "call2"), "all that the model knows"),
+        (f"forget model --images {shop / 'test'}", "has not learned"),
+        (f"relabel model zero {photo}", "already"),
+        (f"relabel model ' ' {photo}", "needs a name"),
+        ("rename model zero zero", "already"),
+        ("merge out model", "two models or more"),
+        ("merge out model other", "different backbones"),
+        ("merge model other other", "holds a model"),
+        (f"learn model {shop / 'test'} --sums-only", "for a new one"),
+        ("undo nowhere", "no model in"),
+    ]:
+        output = cli(*shlex.split(command), code=2)
+        assert cause in output.err and len(output.err.splitlines()) <= 3 and not output.out
+    assert files("model") == before and not Path("out").exists()
+
+
+CHANGES = [
+    "forget model --call 2",
+    "forget model --call 2 --purge",
+    "rename model zero nil",
+    "undo model",
+]
+
+
+@pytest.mark.parametrize("command", CHANGES)
+def test_a_second_writer_or_a_full_disk_changes_nothing(command, shop, cli, monkeypatch):
+    before = cljax.load("model")
+    with exclusive(absolute("model")):
+        assert "Another cljax process" in cli(*command.split(), code=2).err
+    fsync = os.fsync
+    for room in range(2 - command.startswith("undo")):  # for the ledger, and then for model.json
+        writes = iter(range(99))
+
+        def fill(file, room=room, writes=writes):
+            if next(writes) >= room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        monkeypatch.setattr(os, "fsync", fill)
+        assert "Make room" in cli(*command.split(), code=1).err
+        monkeypatch.setattr(os, "fsync", fsync)
+        assert cljax.load("model").manifest == before.manifest
+    assert answers(cljax.load("model"), shop / "test") == answers(before, shop / "test")
+    cli(*command.split())
+
+
+@pytest.mark.parametrize(("place", "classes"), [("write_json", 4), ("Store._tidy", 2)])
+def test_a_kill_leaves_the_earlier_model_or_the_later(place, classes, shop, cli):
+    program = (
+        "import os, cljax, cljax.learner.store as store, cljax.learner.corrections as fixes;"
+        "version = cljax.load('model')._version;"
+        f"store.{place} = lambda *_: os.kill(os.getpid(), 9);"
+        "fixes.forget(version, [], 2, None, True)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
+    assert len(cljax.load("model").predict(next((shop / "test/zero").iterdir()), 9)) == classes
+    cli("forget", "model", "--purge")
+    assert len(list(Path("model/states").glob("[0-9]*"))) == 1

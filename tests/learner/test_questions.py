@@ -1,0 +1,171 @@
+"""What a model says of itself and of images: unknown, audit, evaluate, info and embed."""
+
+import csv
+import html.parser
+import io
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import cljax
+from cljax.data.sources import bundled
+
+HOSTILE = '<b>"it\'s" & $HOME'
+
+
+@pytest.fixture(scope="module")
+def sample():
+    with np.load(bundled("mnist_sample.npz")) as data:
+        return [
+            [data[f"x_{part}"][data[f"y_{part}"] == digit][:60, ::2, ::2] for digit in range(10)]
+            for part in ("train", "test")
+        ]
+
+
+def on_patches(folder, images, labels):
+    fields = {"model.pretrained": "", "method.filters": 8}
+    return cljax.learn(folder, np.concatenate(images), labels=labels, overrides=fields)
+
+
+def test_other_digits_are_unknown_and_the_chosen_share_of_known_ones_is_kept(sample, tmp_path):
+    train, test = sample
+    model = on_patches(tmp_path, train[:4], np.arange(4).repeat(60))
+
+    def kept(images, **options):
+        return np.mean(
+            [each.label != "" for each in model.predict(np.concatenate(images), **options)]
+        )
+
+    assert kept(test[:4], unknown=True) > 0.85 and kept(test[4:], unknown=True) < 0.5
+    assert kept(test[:4], keep=0.5) == pytest.approx(0.5, abs=0.2)
+
+
+def test_familiarity_is_the_margin_of_whitened_cosines(shop, cli):
+    model = cljax.load("model")
+    ledger, rows = model.store.read_ledger(model.manifest), model.embed(shop / "test").features
+    means = np.array([ledger.features[ledger.labels == k].mean(axis=0) for k in range(4)])
+    scatter = np.cov((ledger.features - means[ledger.labels]).T)
+    metric = np.linalg.inv(scatter / scatter.diagonal().mean() + 0.1 * np.eye(len(scatter)))
+    rows, means = (x - means.mean(axis=0) for x in (rows, means))
+    rows, means = (x / np.sqrt((x @ metric * x).sum(1, keepdims=True)) for x in (rows, means))
+    cosines = np.sort(rows @ metric @ means.T)
+    expected = (2 * cosines[:, -1] - cosines[:, -2]) / 3
+    output = cli("predict", "model", shop / "test", "--threshold", np.median(expected)).out
+    printed = list(csv.DictReader(io.StringIO(output)))
+    np.testing.assert_allclose([float(row["familiarity"]) for row in printed], expected, atol=2e-3)
+    assert [row["label"] == "" for row in printed] == list(expected < np.median(expected))
+
+
+def test_blank_and_noise_images_are_unknown_at_any_threshold(shop):
+    random = np.random.default_rng(0)
+    images = [Image.new("RGB", (50, 40), colour) for colour in ("white", "black", "orange")]
+    images += [random.integers(0, 256, (side, side, 3), np.uint8) for side in (16, 40, 500)]
+    judged = cljax.load("model").predict(images, threshold=1e-9)
+    assert [(each.label, each.familiarity) for each in judged] == [("", 0)] * 6
+
+
+@pytest.mark.parametrize(
+    "flags", ["--keep 95", "--keep nan", "--threshold 0", "--keep 1 --threshold 1"]
+)
+def test_a_threshold_that_cannot_be_meant_is_refused(flags, shop, cli):
+    assert "The " in cli("predict", "model", shop / "test", *flags.split(), code=2).err
+
+
+def test_audit_puts_flipped_labels_first(sample, tmp_path, cli):
+    labels, flipped = np.arange(4).repeat(60), np.arange(5, 240, 20)
+    labels[flipped] = (labels[flipped] + 1) % 4
+    on_patches(tmp_path, sample[0][:4], labels)
+    rows = list(csv.DictReader(io.StringIO(cli("audit", tmp_path).out)))
+    assert len(rows) == 240 and list(rows[0]) == ["path", "label", "suggested", "score"]
+    top = {int(row["path"].split()[-1]) - 1: int(row["suggested"]) for row in rows[:12]}
+    assert sum(top.get(index) == index // 60 for index in flipped) >= 10
+
+
+def test_evaluate_tells_mistakes_and_what_a_call_did(shop, teach, cli):
+    result = json.loads(cli("evaluate", "model", shop / "test", "--json").out)
+    pairs = [
+        (Path(p.path).parent.name, p.label) for p in cljax.load("model").predict(shop / "test")
+    ]
+    wrong = [pair for pair in pairs if pair[0] != pair[1]]
+    assert sorted((m["label"], m["predicted"]) for m in result["mistakes"]) == sorted(wrong)
+    first = result["confused_pairs"][0]
+    assert (
+        first["images"]
+        == wrong.count((first["label"], first["predicted"]))
+        == max(map(wrong.count, wrong))
+    )
+    older = [pair for pair in pairs if pair[0] in ("zero", "香蕉")]
+    assert result["effects"] == [
+        {
+            "call": 2,
+            "images": 20,
+            "before": teach("first", shop / "call1").evaluate(shop / "test").accuracy,
+            "after": pytest.approx(100 * np.mean([a == b for a, b in older])),
+            "taken": sum(b in (HOSTILE, "-3") for _, b in older),
+        }
+    ]
+    tags, texts, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed(Path("model/evaluation.html").read_text(encoding="utf-8"))
+    assert {HOSTILE, "香蕉"} <= set(texts) and "b" not in dict(tags)
+    sources = [dict(attributes)["src"] for tag, attributes in tags if tag == "img"]
+    assert len(sources) == len(wrong) and all(s.startswith("data:image/jpeg") for s in sources)
+
+
+def test_info_counts_images_and_bytes(shop, cli):
+    info = json.loads(cli("info", "model", "--json").out)
+    assert info["classes"] == {"zero": 30, "香蕉": 24, HOSTILE: 18, "-3": 13}
+    assert [call["images"] for call in info["calls"]] == [54, 31]
+    assert info["bytes"] == sum(p.stat().st_size for p in Path("model").rglob("*") if p.is_file())
+    assert "Undo takes back:  learn call 2" in cli("info", "model").out
+
+
+def test_embed_writes_the_same_rows_in_both_formats(shop, cli):
+    for name in ("a.npz", "a.parquet"):
+        cli("embed", "model", shop / "call1", "--out", name)
+    arrays, columns = np.load("a.npz"), pq.read_table("a.parquet").to_pydict()
+    assert arrays["paths"].tolist() == columns["path"]
+    assert arrays["features"].tolist() == columns["features"]
+    model = cljax.load("model")
+    ledger = model.store.read_ledger(model.manifest)
+    rows = [ledger.origins.tolist().index(path) for path in columns["path"]]
+    np.testing.assert_allclose(arrays["features"], ledger.features[rows], atol=1e-6)
+    assert ".npz or .parquet" in cli("embed", "model", shop / "test", "--out", "a.csv", code=2).err
+
+
+def test_every_form_of_an_image_gives_one_answer_and_no_length_compiles(shop, caplog):
+    model, path = cljax.load("model"), next((shop / "test/zero").iterdir())
+    (expected,) = model.predict(path)
+    image, exif = Image.open(path), Image.Exif()
+    exif[274] = 3  # upside down
+    image.rotate(180).save(turned := io.BytesIO(), "PNG", exif=exif)
+    with jax.log_compiles(), path.open("rb") as file:
+        forms = [image, path.read_bytes(), file, np.array(image), np.array(image) / 255]
+        forms += [np.array(image.convert("RGB")), Image.open(turned), np.zeros((30, 9), np.uint8)]
+        predictions = model.predict(forms)
+        singles = [model.predict(form)[0] for form in (image, path.read_bytes(), np.array(image))]
+        assert len(model.predict([image] * 70)) == 70 and model.predict([]) == []
+    assert {each[1:] for each in predictions[:-1] + singles} == {expected[1:]}
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda model: model.predict(3), "are a int"),
+        (lambda model: model.predict([None]), "Image 0 is a NoneType"),
+        (lambda model: model.predict(b"text"), "image"),
+        (lambda model: model.predict(io.StringIO()), "open as text"),
+        (lambda model: model.learn([np.ones((5, 5))]), "need their labels"),
+        (lambda model: model.learn([np.ones((5, 5))], ["a", "b"]), "1 images and 2 labels"),
+        (lambda model: model.learn([np.ones((5, 5))], [None]), "label of image 0"),
+    ],
+)
+def test_what_is_no_image_or_label_is_named(call, cause, shop):
+    with pytest.raises(cljax.UserError, match=cause):
+        call(cljax.load("model"))
