@@ -16,8 +16,14 @@ def _stack(*parts: jax.Array, axis: int) -> jax.Array:
     return jax.lax.concatenate([jnp.expand_dims(part, axis) for part in parts], axis)
 
 
+def _concatenate(*parts: jax.Array, dimension: int) -> jax.Array:
+    return jax.lax.concatenate([part for part in parts if part.size], dimension)
+
+
 def _max_pool(maps: jax.Array, **params: Any) -> jax.Array:
-    maps = jnp.pad(maps, params["padding"], constant_values=jnp.finfo(maps.dtype).min)
+    for axis, (before, after) in enumerate(params["padding"]):  # an edge again changes no maximum
+        first, last = (jax.lax.index_in_dim(maps, index, axis) for index in (0, -1))
+        maps = jax.lax.concatenate([*[first] * before, maps, *[last] * after], axis)
     sizes, strides = params["window_dimensions"], params["window_strides"]
     spans = np.subtract(maps.shape, sizes) + 1
     shifted = [jax.lax.slice(maps, at, tuple(spans + at), strides) for at in np.ndindex(*sizes)]
@@ -37,6 +43,7 @@ def _convolution(maps: jax.Array, kernel: jax.Array, padding: Any, **params: Any
 # Primitives that converters lack or get wrong, in terms of simpler ones.
 _REWRITES: dict[str, Callable[..., Any]] = {
     "stack": _stack,
+    "concatenate": _concatenate,
     "reduce_window_max": _max_pool,
     "conv_general_dilated": _convolution,
 }
@@ -56,7 +63,9 @@ def _evaluate(program: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
             equation.primitive.name,
             equation.params,
         )
-        if name in _CALLS:
+        if not any(out.aval.size for out in equation.outvars):  # to ONNX, a size of 0 means "same"
+            results = [np.zeros(out.aval.shape, out.aval.dtype) for out in equation.outvars]
+        elif name in _CALLS:
             results = _evaluate(params[_CALLS[name]], given)
         elif name == "cond" and not isinstance(given[0], jax.core.Tracer):
             results = _evaluate(params["branches"][int(given[0])], given[1:])

@@ -32,7 +32,7 @@ def _arrays_of(tasks: Sequence[Task], classes: np.ndarray) -> Iterator[Any]:
 def _programs_of(method: Method, programs: Programs, tasks: Sequence[Task]) -> Iterator[str]:
     key, seen = jax.random.key(0), set()
     images, rows = np.zeros((2, *tasks[0].train.image_shape), np.uint8), np.zeros(2, np.int32)
-    batch = Batch(images, rows, rows == 0, rows, rows[0], *np.ones(3, np.float32))  # type: ignore[arg-type]
+    batch = Batch(images, rows, rows == 0, rows, rows[0], np.float32(0))  # type: ignore[arg-type]
     for task in range(1 if method.pools_tasks else len(tasks)):
         state = jax.tree.map(lambda x: x.update(sharding=None), programs.abstract_state(task))
         calls: list[tuple[Any, ...]] = [(method.init, key), (method.logits, state, images)]

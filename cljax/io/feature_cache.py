@@ -75,3 +75,6 @@ class FeatureCache:
         with self._opened():
             for key in keys if self._cache is not None else ():
                 self._cache.delete(key)
+            if self._cache is not None:  # SQLite's log would still hold the rows
+                with contextlib.closing(sqlite3.connect(feature_folder() / "cache.db")) as database:
+                    database.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -51,7 +51,8 @@ def export(version: Version, file: epath.Path, keep: float) -> None:
 
     shape = (*spec.image_shape[:2], 3)
     of_one = flattened(answer, jax.ShapeDtypeStruct((1, *shape), np.uint8))
-    logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)  # it warns of each untyped shape
+    for name in ("jax2onnx", "onnx_ir"):  # they warn of each unused plug-in and untyped shape
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         graph = jax2onnx.to_onnx(
             lambda images: tuple(x[:, 0] for x in jax.vmap(of_one)(images[:, None])),

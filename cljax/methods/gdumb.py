@@ -80,8 +80,8 @@ def gdumb(
             )
             return (1 - share) * own + share * other, batch_stats
 
-        steps = 1 if batch.steps is None else batch.steps
-        clock = batch.replace(epoch=batch.step // steps_per_epoch, epochs=steps / steps_per_epoch)
+        epoch, epochs = batch.step // steps_per_epoch, batch.steps / steps_per_epoch
+        clock = batch.replace(epoch=epoch, epochs=epochs)
         return optimizer.descend(state, clock, loss_of)
 
     def stages(task: int) -> tuple[Stage, ...]:

@@ -163,7 +163,7 @@ def test_a_trained_model_renames_and_undoes(digits, tmp_path):
 
 def test_mistakes_are_named_and_change_nothing(shop, cli, tmp_path):
     other = write_checkpoint(tmp_path / "weights", seed=1)
-    cljax.learn("other", shop / "call1", overrides={"model.pretrained": other})
+    cli("learn", "other", shop / "call1", f"--config.model.pretrained={other}")
     before, photo = files("model"), next((shop / "call1/zero").iterdir())
     for command, cause in [
         ("forget model", "Say what to forget"),

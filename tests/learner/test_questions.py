@@ -41,8 +41,9 @@ def test_other_digits_are_unknown_and_the_chosen_share_of_known_ones_is_kept(sam
             [each.label != "" for each in model.predict(np.concatenate(images), **options)]
         )
 
-    assert kept(test[:4], unknown=True) > 0.85 and kept(test[4:], unknown=True) < 0.5
+    assert kept(test[:4], unknown=True) == pytest.approx(0.95, abs=0.045)
     assert kept(test[:4], keep=0.5) == pytest.approx(0.5, abs=0.2)
+    assert kept(test[4:], keep=0.5) < 0.15
 
 
 def test_familiarity_is_the_margin_of_whitened_cosines(shop, cli):

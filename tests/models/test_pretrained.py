@@ -1,12 +1,14 @@
-"""These tests fetch timm's weights from the Hugging Face hub, and skip without it."""
+"""These tests fetch real weights from the Hugging Face hub, and skip without it."""
 
 import json
+import os
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from PIL import Image
+from write_reference import FILE, NAMES, SIZES, waves
 
 import cljax
 from cljax.data.images import ImageFormat, decode
@@ -36,6 +38,18 @@ def imagenet_logits(name):
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
 def test_logits_equal_timms(name, from_hub):
     np.testing.assert_allclose(imagenet_logits(from_hub(name))[::25], TIMM_LOGITS[name], atol=1e-3)
+
+
+# The base models are 350 MB each.
+@pytest.mark.parametrize("name", NAMES if os.environ.get("CLJAX_TEST_LARGE") else NAMES[:2])
+def test_a_vits_features_equal_its_own_librarys(name, from_hub, optimised):
+    card, params = read_card(from_hub(name)), read_weights(name)["params"]
+    backbone = pretrained_backbone(card.architecture, **card.options)
+    forward = jax.jit(lambda params, x: backbone.apply({"params": params}, x, None, False))
+    for size, expected in zip(SIZES, json.loads(FILE.read_text())[name], strict=True):
+        with jax.default_matmul_precision("highest"):
+            (row,) = forward(params, waves(*size))
+        np.testing.assert_allclose(row[:: len(row) // 12], expected, atol=1e-3)
 
 
 def test_preprocessing_is_timms_resize_and_crop(from_hub):
