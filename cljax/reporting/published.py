@@ -249,6 +249,27 @@ def _online() -> Iterator[Published]:
     yield from _table(GDUMB, sized, rows, note="From the README of its authors' code.")
 
 
+def _on_a_vit() -> Iterator[Published]:
+    columns = [_on("cifar100_vit")]
+    rows = [
+        (_method("simplecil"), "83.4"),
+        (_method("aper"), "87.8"),
+        (_method("ranpac"), "92.2"),
+        (_method("ranpac", features=0), "90.6"),
+        (_method("ranpac", adapter_width=0), "89.0"),
+        (_method("ranpac", adapter_width=0, features=0), "87.0"),
+        (_method("joint"), "93.8"),
+    ]
+    note = "From its authors' repository. Their joint training has its own budget."
+    yield from _table("McDonnell et al. (2023)", columns, rows, note=note)
+    yield from _table("Goswami et al. (2023)", columns, [(_method("fecam"), "85.7")])
+    note = "As Mammoth quotes it. That is with Google's first checkpoint, and a vote of the batch."
+    rows = [(_method("l2p"), "83.83"), (_method("dualprompt"), "86.51")]
+    yield from _table("Wang et al. (2022)", columns, rows, note=note)
+    yield from _table("Smith et al. (2023)", columns, [(_method("coda_prompt"), "86.25")])
+    yield from _table("Zhang et al. (2023)", columns, [(_method("slca"), "91.53")])
+
+
 def _on_a_shorter_stream() -> Iterator[Published]:
     columns = [_on("mnist360") | {"method.buffer_size": size} for size in (200, 500)]
     rows = [
@@ -259,6 +280,6 @@ def _on_a_shorter_stream() -> Iterator[Published]:
     return _table(DER, columns, rows, note="Its MNIST-360 has three rounds, and cljax's has six.")
 
 
-FIGURES = (*_tarc(), *_s2c2il(), *_comparisons(), *_online())
+FIGURES = (*_tarc(), *_s2c2il(), *_comparisons(), *_online(), *_on_a_vit())
 # No config gives these figures' protocol, so a report never shows them.
 UNMATCHED = tuple(_on_a_shorter_stream())

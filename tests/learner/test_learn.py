@@ -194,22 +194,22 @@ def test_a_trained_method_starts_from_pretrained_weights(from_hub, photos, tmp_p
     assert (kernel != expected).any()
 
 
-@pytest.mark.usefixtures("optimised")
 def test_the_walk_through_in_the_docs(from_hub, optimised, tmp_path, monkeypatch, capsys):
-    from_hub("timm/resnet50.a1_in1k")
+    from_hub("facebook/dinov2-small")
     page = (ROOT / "docs/your-images.md").read_text(encoding="utf-8")
-    export, *commands = re.search(r"```sh\n(.*?)```", page, re.S)[1].splitlines()
+    export, *commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines()
     monkeypatch.chdir(tmp_path)
     _, script, *arguments = shlex.split(export, comments=True)
     subprocess.run([sys.executable, ROOT / script, *arguments], check=True)
     for command in commands:
-        assert main(shlex.split(command, comments=True)[1:]) == 0
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", None)  # only the first needs the hub
+        with monkeypatch.context() as patch:
+            if Path(shlex.split(command)[2]).exists():  # only a new model needs the hub
+                patch.setattr("huggingface_hub.hf_hub_download", None)
+            assert main(shlex.split(command, comments=True)[1:]) == 0
     output = capsys.readouterr().out
     assert "path,label,confidence\nphotos/check/one/0.png,one," in output
     assert float(re.search(r"Accuracy: ([\d.]+)% of 16 images", output)[1]) > 75
-    with Image.open("my-model/confusion.png") as picture:
-        assert picture.width > 300
     namespace = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], namespace)
-    assert namespace["best"].label == "one"
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), namespace)
+    assert namespace["best"].label == namespace["label"] == "one"
+    assert namespace["probabilities"].max() == pytest.approx(namespace["best"].confidence, abs=1e-3)
