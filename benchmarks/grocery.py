@@ -130,9 +130,10 @@ def onnx(root: Path, model: Model, scratch: Path) -> None:
         own = [
             (_pixels(p, how) == x).all() for p, x in zip(test, np.concatenate(batches), strict=True)
         ]
+        gap, megabytes = np.abs(got - expected).max(), file.stat().st_size / 1e6
         print(
-            f"{each.info()['backbone']}: {same:.2f}% alike, within {np.abs(got - expected).max():.1e}, "
-            f"{file.stat().st_size / 1e6:.0f} MB; Pillow alone gives {np.mean(own):.1%} the same pixels",
+            f"{each.info()['backbone']}: {same:.2f}% alike, within {gap:.1e}, {megabytes:.0f} MB; "
+            f"Pillow alone gives {np.mean(own):.1%} the same pixels",
             flush=True,
         )
 

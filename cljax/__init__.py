@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cljax import compat  # noqa: F401
 from cljax.analysis import analyze
-from cljax.api import learn, load, report, train
+from cljax.api import learn, load, report, results, train
 from cljax.config import load_config, make_config
 from cljax.errors import UserError
 
@@ -27,6 +27,7 @@ __all__ = [
     "load_config",
     "make_config",
     "report",
+    "results",
     "task",
     "train",
 ]

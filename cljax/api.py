@@ -11,6 +11,8 @@ from cljax.experiment.run_folder import RunFolder, default_workdir
 from cljax.io.storage import absolute
 
 if TYPE_CHECKING:
+    import pyarrow
+
     from cljax.learner.model import Model
 
 
@@ -28,8 +30,8 @@ def train(
     """
     config = resolve(load_config(config) if isinstance(config, str) else config)
     folder = RunFolder(workdir or default_workdir(config))
-    if results := folder.finished_results(config):
-        return results
+    if finished := folder.finished_results(config):
+        return finished
     from cljax.experiment.run import run
 
     return run(config, folder)
@@ -48,6 +50,18 @@ def report(folder: os.PathLike[str] | str, out: os.PathLike[str] | str | None = 
     from cljax.reporting.page import write_report
 
     return os.fspath(write_report(folder, out))
+
+
+def results(folder: os.PathLike[str] | str) -> "pyarrow.Table":
+    """Returns a row for each finished run at any depth in `folder`.
+
+    The columns are the run's name, method, benchmark and seed, its accuracies and costs, and each
+    config field by its dotted path. For pandas call `.to_pandas()`, and for Polars give it to
+    `polars.DataFrame`.
+    """
+    from cljax.reporting.tidy import tidy_table
+
+    return tidy_table(folder)
 
 
 def load(workdir: os.PathLike[str] | str) -> "Model":

@@ -16,6 +16,10 @@ class UserError(CljaxError, ValueError):
     exit_code = 2
 
 
+class InUse(UserError):
+    """Another process has the folder's lock."""
+
+
 class Diverged(CljaxError, FloatingPointError):
     """The loss or the state is no longer finite."""
 
@@ -28,6 +32,9 @@ class Interrupted(CljaxError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return Interrupted, (str(self), self.exit_code - 128)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -1,24 +1,19 @@
 """The command line: flags in, one library call, exit code out."""
 
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import cljax
-from cljax.backends.allocator import keep_freed_memory
 from cljax.cli import analyze, cache, inspecting, learner, listing, predicting, report, sweep, train
 from cljax.cli.arguments import Parser, split_overrides
+from cljax.cli.process import prepare_process
 from cljax.errors import CljaxError, UserError, unknown
-from cljax.io.storage import cache_dir
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    _configure_logging()
-    _keep_compilations()
-    keep_freed_memory()
+    prepare_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a class name's script
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -54,28 +49,3 @@ def _dispatch(argv: list[str]) -> None:
         raise UserError(f"cljax {argv[0]} takes no --config.{next(iter(overrides))}. Drop it.")
     arguments.overrides = overrides
     arguments.command(arguments)
-
-
-def _keep_compilations() -> None:
-    """Turns on JAX's persistent cache. JAX reads these when it is imported, which is later."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.fspath(cache_dir() / "compiled"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-
-
-def _configure_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("cljax: %(message)s"))
-    logger = logging.getLogger("cljax")
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-    # Orbax logs each failure with a traceback before raising it, and cljax reports it anyway.
-    logging.getLogger("absl").disabled = True
-    sys.unraisablehook = _report_unraisable
-
-
-def _report_unraisable(
-    event: "sys.UnraisableHookArgs", default: Any = sys.__unraisablehook__
-) -> None:
-    """After a failed save, each of Orbax's pending writes finds its event loop closed."""
-    if str(event.exc_value) != "Event loop is closed":
-        default(event)

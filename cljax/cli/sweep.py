@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cljax.cli.process import prepare_process
 from cljax.errors import CljaxError, UserError
 from cljax.reporting.tables import table
 from cljax.sweeps.definition import Block, Sweep, load_sweep
+from cljax.sweeps.ranges import Range
 
 if TYPE_CHECKING:
     from cljax.sweeps.plan import Job
@@ -40,7 +42,21 @@ def add_commands(commands: Any) -> None:
         metavar="FIELD=A,B",
         help="values to try, such as method.buffer_size=200,500; may be repeated",
     )
+    add(
+        "--search",
+        action="append",
+        type=_range,
+        default=[],
+        metavar="FIELD=LOW:HIGH[:log]",
+        help="a range to draw from, such as train.learning_rate=0.01:1:log; may be repeated",
+    )
+    add("--trials", type=_count, metavar="N", help="the draws of --search (default: 10)")
     add("--tune", action="store_true", help="score on validation data, and rank the settings")
+    add("--then-test", action="store_true", help="tune, and test each method's best setting")
+    add("--test-seeds", type=_seeds, help="for --then-test (default: at least 3 after --seeds)")
+    add(
+        "--jobs", type=_count, metavar="N", help="train N runs at once, each on a GPU or some cores"
+    )
     add("--workdir", help="the folder for the runs (default: runs/NAME, or runs/sweep)")
     add("--only", metavar="TEXT", help="only the runs with TEXT in their name")
     add("--shard", type=_shard, metavar="I/N", help="only share I of N, with I from 0")
@@ -50,25 +66,50 @@ def add_commands(commands: Any) -> None:
 
 
 def _sweep(arguments: argparse.Namespace) -> None:
+    from cljax.sweeps.choosing import chosen_runs, fresh_seeds, searches, sound
     from cljax.sweeps.plan import matching, plan
-    from cljax.sweeps.runner import one_by_one, run_jobs, shard, together
+    from cljax.sweeps.runner import shard
 
     sweep = _definition(arguments)
     workdir = arguments.workdir or f"runs/{Path(arguments.definition or 'sweep').stem}"
-    jobs = plan(sweep, workdir)
-    jobs = matching(jobs, arguments.only) if arguments.only else jobs
+    planned = plan(sweep, workdir)
+    seeds = fresh_seeds(planned, sweep.test_seeds) if sweep.then_test else ()
+    jobs = matching(planned, arguments.only) if arguments.only else planned
     jobs = shard(jobs, *arguments.shard) if arguments.shard else jobs
+    touched = [each for each in searches(planned) if {*each} & {*jobs}] if seeds else []
     if arguments.dry_run:
         rows = [[job.name, _state(job)] for job in jobs]
+        then = f", and then {len(touched) * len(seeds)} on test data" * sweep.then_test
         cost = sweep.cost and f"Estimated cost of the whole definition: {sweep.cost}"
-        parts = [table(rows, text_columns=2), f"{len(jobs)} runs in {workdir}. {cost}".strip()]
+        parts = [
+            table(rows, text_columns=2),
+            f"{len(jobs)} runs in {workdir}{then}. {cost}".strip(),
+        ]
         print("\n\n".join(filter(None, parts)))
         return
-    failures = run_jobs(jobs, together if arguments.together else one_by_one)
+    failures = _train(jobs, arguments)
+    if sweep.then_test:
+        tests = chosen_runs(sweep, [job for each in touched for job in each], seeds, workdir)
+        # A setting that diverges has lost, which is no failure if another of its method has won.
+        lost = {job.name for each in touched if sound(each) for job in each if job.has_diverged}
+        failures = [failure for failure in failures if failure.job.name not in lost]
+        jobs, failures = [*jobs, *tests], failures + _train(tests, arguments)
     if finished := [job for job in jobs if job.is_finished]:
         print(f"{_summary(finished)}\n\nFor tables and figures: cljax report {workdir}")
     if failures:
         raise _failed(failures, len(jobs))
+    if elsewhere := sum(not (job.is_finished or job.has_diverged) for job in jobs):
+        print(f"Another process is still training {elsewhere} of the {len(jobs)} runs.")
+
+
+def _train(jobs: Sequence["Job"], arguments: argparse.Namespace) -> list["Failure"]:
+    from cljax.sweeps.runner import one_by_one, run_jobs, together
+    from cljax.sweeps.workers import run_side_by_side
+
+    trainer = together if arguments.together else one_by_one
+    if arguments.jobs in (None, 1):
+        return run_jobs(jobs, trainer)
+    return run_side_by_side(jobs, trainer, arguments.jobs, prepare_process, arguments.together)
 
 
 def _definition(arguments: argparse.Namespace) -> Sweep:
@@ -77,17 +118,26 @@ def _definition(arguments: argparse.Namespace) -> Sweep:
             "Give either a sweep's name or --config, such as: cljax sweep --config er "
             "--config tarc --seeds 0,1,2. `cljax list` has the names."
         )
-    paths = [path for path, _ in arguments.grid] + list(arguments.overrides)
+    paths = [path for path, _ in arguments.grid + arguments.search] + list(arguments.overrides)
     if twice := [path for path in paths if paths.count(path) > 1]:
         raise UserError(f"{twice[0]} is given twice. Put all its values into one --grid.")
     if arguments.config:
         sweep = Sweep((Block(tuple(arguments.config)),))
     else:
         sweep = load_sweep(arguments.definition)
+    then_test = arguments.then_test or sweep.then_test
+    if arguments.test_seeds and not then_test:
+        raise UserError("--test-seeds is for --then-test. Add that, or use --seeds.")
+    if arguments.trials and not (arguments.search or any(each.search for each in sweep.blocks)):
+        raise UserError("--trials counts the draws of --search. Add a range, or drop it.")
     return dataclasses.replace(
         sweep,
         seeds=arguments.seeds or sweep.seeds,
-        tune=arguments.tune or sweep.tune,
+        tune=arguments.tune or sweep.tune or then_test,
+        then_test=then_test,
+        test_seeds=arguments.test_seeds or sweep.test_seeds,
+        search=dict(arguments.search),
+        trials=arguments.trials or sweep.trials,
         fixed=arguments.overrides,
         grid=dict(arguments.grid),
     )
@@ -134,6 +184,20 @@ def _axis(typed: str) -> tuple[str, tuple[str, ...]]:
     if not all(values):
         raise argparse.ArgumentTypeError(f"{typed!r} is not like method.buffer_size=200,500")
     return path.removeprefix("config."), tuple(value.strip() for value in values)
+
+
+def _range(typed: str) -> tuple[str, Range]:
+    path, _, ends = typed.partition("=")
+    try:
+        return path.removeprefix("config."), Range.of(path, ends.split(":"))
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
+
+
+def _count(typed: str) -> int:
+    if not typed.isdecimal() or not int(typed):
+        raise argparse.ArgumentTypeError(f"{typed!r} is not a whole number above 0")
+    return int(typed)
 
 
 def _shard(typed: str) -> tuple[int, int]:

@@ -133,7 +133,8 @@ ON_A_VIT: dict[Any, dict[str, Any]] = {
     MNIST: {"model.input_size": 64},
     "sample": {"scenario.kind": "split", "train.epochs": 1.0},
     "mnist360": {"train.epochs": 1.0},
-} | _VIT_BUDGETS
+    **_VIT_BUDGETS,
+}
 ADAPTERS = {("cifar100_vit",): {"train.batch_size": 48, "train.epochs": 20.0}}
 
 # What ER gets, and so every method that has no preset of its own. Most are the TARC paper's.

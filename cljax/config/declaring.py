@@ -47,6 +47,7 @@ class Entry:
       bases: the methods that it can wrap. It starts from the presets of the first, its default.
       optimizer: its default for `train.optimizer`.
       has_own_budget: whether its presets start from the fields' defaults, not from ER's budget.
+      uses_epochs: whether `train.epochs` means anything to it.
       later_fields: those added after its release. At their defaults they count in no digest.
       fields: those of its signature. This and `target` are filled in.
     """
@@ -61,6 +62,7 @@ class Entry:
     later_fields: tuple[str, ...] = ()
     fields: dict[str, Field] = dataclasses.field(default_factory=dict)
     target: str = ""
+    uses_epochs: bool = True
 
 
 def declare(title: str, summary: str, **facts: Any) -> Callable[[Function], Function]:

@@ -163,6 +163,12 @@ LATER_FIELDS: dict[str, Field] = {
     "model.lora_rank": whole(0, least=0, most=1024),
     "model.input_size": whole(0, least=0, most=1024),
     "model.raw_inputs": switch(False),
+    "run.trackers": Field(
+        (),
+        tuple,
+        "wandb, mlflow or both",
+        lambda names: all(n in ("wandb", "mlflow") for n in names),
+    ),
 }
 FIELDS = _FIRST_FIELDS | LATER_FIELDS
 

@@ -82,6 +82,7 @@ def fit(
     frozen: Sequence[str] = (),
     variables: Mapping[str, PyTree] | None = None,
     dtype: Any = "float32",
+    trackers: Sequence[str] = (),
 ) -> Run:
     """Trains a method on tasks, one after another.
 
@@ -108,6 +109,7 @@ def fit(
       frozen: the layers that do not train, as for `Setup.freeze`; `"backbone"` is all of `network`.
       variables: a Linen module's trained `params` and `batch_stats`, to start from.
       dtype: `float32` or `bfloat16`, in which layers compute.
+      trackers: `wandb`, `mlflow` or both, to log to. They need a `workdir`.
     """
     tasks, classes = numbered(tasks)
     given = {
@@ -121,6 +123,9 @@ def fit(
         "train.augment": augment,
     }
     flat = {k: FIELDS[k].checked(k.rpartition(".")[2], plain(v)) for k, v in given.items()}
+    names = (trackers,) if isinstance(trackers, str) else plain(trackers)
+    if FIELDS["run.trackers"].checked("trackers", names) and workdir is None:
+        raise UserError("A tracked run needs a folder, in which it keeps its id. Give a workdir.")
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise UserError(f"The optimizer is {optimizer!r}. Give one such as optax.adamw(1e-3).")
     if not callable(method):
@@ -170,7 +175,7 @@ def fit(
             "test_size": sum(len(task.test) for task in tasks),
         },
         programs,
-        options_of(ConfigDict(nest(defaults | flat))),
+        options_of(ConfigDict(nest(defaults | flat | {"run.trackers": names}))),
         setup.is_class_incremental,
     )
     results, state = run_experiment(experiment, None if workdir is None else RunFolder(workdir))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import time
 from collections import defaultdict
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 from cljax.experiment.events import EventFile
 from cljax.experiment.run_folder import RunFolder
+from cljax.experiment.trackers import Tracker
 from cljax.io.storage import write_bytes
 from cljax.training.loop import Chunk
 
@@ -28,7 +30,7 @@ def progress_bar(total: int, done: int = 0, enabled: bool = True, unit: str = " 
         mininterval=interval,
         maxinterval=60,
         smoothing=0.02,
-        disable=not enabled,
+        disable=not enabled or bool(os.environ.get("TQDM_DISABLE")),
     )
 
 
@@ -52,6 +54,7 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder | None, steps: int, tasks_done: int) -> None:
         self.steps = steps
+        self.trackers: list[Tracker] = []
         self._folder, self._flushed = folder, time.monotonic()
         self._window: dict[str, list[np.ndarray]] = defaultdict(list)
         self._lines: list[str] = []
@@ -83,8 +86,11 @@ class MetricsLog:
             return
         row = {"step": self.steps, "task": task + 1, "stage": stage}
         self._lines.append(json.dumps(row | scalars | lists))
-        for name, value in scalars.items():
-            self._events.add_scalar(f"{stage}/{name}", value, self.steps)
+        named = {f"{stage}/{name}": value for name, value in scalars.items()}
+        for name, value in named.items():
+            self._events.add_scalar(name, value, self.steps)
+        for tracker in self.trackers:
+            tracker.log(self.steps, named)
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 

@@ -64,3 +64,11 @@ def with_pooled(results: dict[str, Any]) -> dict[str, Any]:
     if not sizes:
         return results
     return pooled_accuracies(results["accuracy_matrix"], sizes) | results
+
+
+def blank_unseen(matrix: Any) -> np.ndarray:
+    """For pictures: NaN for the tasks not yet seen, where they score 0 as in Class-IL."""
+    matrix = np.array(matrix, float)
+    unseen = np.triu(np.ones(matrix.shape, bool), 1)
+    is_blank = len(matrix) > 1 and not matrix[unseen].any()
+    return np.where(unseen & is_blank, np.nan, matrix)

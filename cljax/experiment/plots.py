@@ -36,7 +36,7 @@ def heatmap_png(
         axes.set_xticks(range(1, columns + 1), labels, rotation=90, parse_math=False)
         axes.set_yticks(range(1, rows + 1), labels, parse_math=False)
     if columns <= _MOST_CELLS_WITH_NUMBERS:
-        for (row, column), value in np.ndenumerate(percentages):
+        for (row, column), value in np.ma.ndenumerate(np.ma.masked_invalid(percentages)):
             colour = "black" if value > 60 else "white"
             axes.text(
                 column + 1, row + 1, f"{value:.0f}", ha="center", va="center", c=colour, size=8

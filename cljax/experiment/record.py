@@ -1,5 +1,6 @@
 """What one run measures as it goes, and the results that it ends with."""
 
+import contextlib
 import dataclasses
 import json
 from typing import Any
@@ -26,6 +27,7 @@ class History:
     task_il_row: list[float] = dataclasses.field(default_factory=list)
     untrained: list[float] | None = None
     anytime: list[float] = dataclasses.field(default_factory=list)
+    flops: int | None = None  # unknown for a run that began in format 1
 
 
 class Record:
@@ -38,14 +40,23 @@ class Record:
     def open(self) -> State:
         """Returns the state to go on from."""
         experiment, state = self.experiment, self.experiment.programs.init()
+        self.history.flops = 0
         if not experiment.is_class_incremental and len(experiment.training_tasks) > 1:
             with self._stopwatch.timing("evaluation"):
                 self.history.untrained, _ = experiment.score(state, untrained=True)
         return state
 
+    def tracking(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, the trackers get the log's rows and the results."""
+        return contextlib.nullcontext()
+
     def add_chunk(self, chunk: Chunk) -> None:
         self._log.add_chunk(chunk)
         self.history.position, self.history.steps = chunk.position, self._log.steps
+
+    def add_flops(self, flops: int) -> None:
+        if self.history.flops is not None:
+            self.history.flops += flops
 
     def score_within_task(self, index: int, state: State) -> None:
         with self._stopwatch.timing("evaluation"):
@@ -87,4 +98,4 @@ class Record:
         results = assemble_results(
             self.experiment, history.matrix, history.task_il_row, history.untrained, history.anytime
         )
-        return json.loads(json.dumps(results))
+        return json.loads(json.dumps(results | {"training_flops": history.flops}))

@@ -95,6 +95,14 @@ def train_to_the_end(
     loop: Loop, records: Sequence[Record], stop: StopRequest
 ) -> list[dict[str, Any]]:
     """Returns the results. `records` are open, one for each run in the loop, at one position."""
+    with contextlib.ExitStack() as stack:
+        for record in records:
+            stack.enter_context(record.tracking())
+        _train(loop, records, stop)
+        return [record.publish() for record in records]
+
+
+def _train(loop: Loop, records: Sequence[Record], stop: StopRequest) -> None:
     first, saver = records[0], _Saver(loop, records, stop)
     tasks, history = first.experiment.training_tasks, first.history
     total = sum(each.steps for i, task in enumerate(tasks) for each in loop.schedules(task, i))
@@ -114,7 +122,6 @@ def train_to_the_end(
             for member, record in enumerate(records):
                 record.end_task(index, loop.state_of(member))
             saver.save_if_due(f"task {index + 1}, at end of task", task_ended=True)
-    return [record.publish() for record in records]
 
 
 class _Saver:
@@ -125,6 +132,9 @@ class _Saver:
 
     def save_if_due(self, place: str, task_ended: bool = False) -> None:
         """A signal or the timer on any one host makes all of them save at this step."""
+        flops = self._loop.take_flops() // len(self._records)
+        for record in self._records:
+            record.add_flops(flops)
         is_due: int = time.monotonic() - self._saved_at >= self._interval
         is_due, signal_number = largest_over_hosts([is_due, self._stop.signal_number])
         if not (is_due or signal_number or task_ended):

@@ -3,19 +3,21 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from cljax.core import State
 from cljax.errors import UserError
 from cljax.experiment.checkpoints import Checkpoints
 from cljax.experiment.experiment import Experiment
 from cljax.experiment.logs import MetricsLog
+from cljax.experiment.metrics import blank_unseen
 from cljax.experiment.plots import heatmap_png
 from cljax.experiment.record import History, Record
 from cljax.experiment.run_folder import RunFolder, run_title
+from cljax.experiment.trackers import Tracker
 from cljax.io.storage import write_bytes, write_json
 from cljax.training.devices import largest_over_hosts, on_every_host
 from cljax.training.loop import Position
@@ -30,6 +32,7 @@ class StoredRecord(Record):
         super().__init__(experiment)
         self.folder, self._writes = folder, jax.process_index() == 0
         self._checkpoints = Checkpoints(folder.checkpoints, experiment.programs.frozen)
+        self._has_ended = False
 
     def open(self) -> State:
         """Returns the newest sound checkpoint's state, or a new one."""
@@ -37,6 +40,17 @@ class StoredRecord(Record):
         folder = self.folder if self._writes else None
         self._log = MetricsLog(folder, self.history.steps, len(self.history.matrix))
         return state
+
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[None]:
+        names = dict.fromkeys(self.experiment.options.trackers if self._writes else ())
+        config = self.experiment.config.to_dict()
+        self._log.trackers = [Tracker(name, self.folder, config) for name in names]
+        try:
+            yield
+        finally:
+            for tracker in self._log.trackers:
+                tracker.close(has_ended=self._has_ended)
 
     def _resume(self) -> State | None:
         experiment, restored = self.experiment, None
@@ -82,10 +96,14 @@ class StoredRecord(Record):
         results = super().publish()
 
         def write() -> None:
-            title, matrix = run_title(results["config"]), np.array(self.history.matrix)
+            title, matrix = run_title(results["config"]), blank_unseen(self.history.matrix)
             picture = heatmap_png(matrix, title, "After task", "Accuracy on task")
             write_bytes(self.folder.matrix_picture, picture)
             write_json(self.folder.results, results)  # last, because it marks the run finished
 
         on_every_host(write if self._writes else lambda: None)
+        figures = {f"results/{key}": x for key, x in results.items() if isinstance(x, float)}
+        for tracker in self._log.trackers:
+            tracker.log(self.history.steps, figures)
+        self._has_ended = True
         return results

@@ -36,7 +36,8 @@ class FeatureCache:
     """
 
     def __init__(self) -> None:
-        self._limit, self._cache = limit_bytes(), None
+        self._limit = limit_bytes()
+        self._cache: Any = None
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:

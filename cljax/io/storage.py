@@ -12,7 +12,7 @@ import filelock
 import platformdirs
 from etils import epath
 
-from cljax.errors import CljaxError, UserError, first_line
+from cljax.errors import CljaxError, InUse, UserError, first_line
 from cljax.io.lease import Held, Lease
 from cljax.io.paths import BucketError, check_fit_for_states, reaching
 from cljax.io.paths import absolute as absolute
@@ -122,7 +122,7 @@ def exclusive(folder: epath.Path) -> Iterator[None]:
         try:
             stack.enter_context(_leased(folder) if is_remote(folder) else _locked(folder))
         except (filelock.Timeout, Held) as error:
-            raise UserError(
+            raise InUse(
                 f"Another cljax process is working in {folder}. Wait for it, or use another folder."
             ) from error
         except OSError as error:

@@ -22,7 +22,7 @@ from cljax.learner.familiarity import judged, measured, threshold_for
 
 _OPSET, _TOLERANCE = 21, 1e-3
 _OUTPUTS = ("probabilities", "familiarity")
-_LUMA = np.float32([19595, 38470, 7471])  # Pillow's, in 65,536ths
+_LUMA = np.array([19595, 38470, 7471], np.float32)  # Pillow's, in 65,536ths
 
 
 def export(version: Version, file: epath.Path, keep: float) -> None:

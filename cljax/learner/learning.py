@@ -178,7 +178,7 @@ def _without_empty_classes(
     """A new class of which every image was left out does not come into being."""
     is_kept = (np.arange(len(names)) < known) | np.isin(np.arange(len(names)), new.labels)
     new = new.relabelled(np.cumsum(is_kept) - 1)
-    kept = tuple(names[label] for label in np.flatnonzero(is_kept))
+    kept = tuple(name for name, keep in zip(names, is_kept, strict=True) if keep)
     return dataclasses.replace(examples, labels=new.labels), new, kept
 
 

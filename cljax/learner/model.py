@@ -176,13 +176,13 @@ class Model:
                 rows = answers.probabilities(version, pixels)
             for index, (item, row) in enumerate(zip(items, rows, strict=True)):
                 for label in np.argsort(-row, kind="stable")[:top_k]:
-                    result: Any = Prediction(item.origin, names[label], float(row[label]))
+                    name, confidence = names[label], float(row[label])
                     if unknown:
-                        result = Judgement(*result, float(familiarities[index]))
-                        result = (
-                            result if result.familiarity >= least else result._replace(label="")
-                        )
-                    results.append(result)
+                        familiarity = float(familiarities[index])
+                        name = name if familiarity >= least else ""
+                        results.append(Judgement(item.origin, name, confidence, familiarity))
+                    else:
+                        results.append(Prediction(item.origin, name, confidence))
         return results
 
     def embed(

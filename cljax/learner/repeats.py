@@ -67,7 +67,7 @@ def unlearned_rows(
     for label in np.unique(new.labels[list(conflicts)]):
         own = [row for row in conflicts if new.labels[row] == label]
         recorded = [ledger.origins[known[new.digests[row].tobytes()][0]] for row in own]
-        paths = _paths(new.origins[own], recorded, set(new.origins[new.labels == label]))
+        paths = _paths([*new.origins[own]], recorded, set(new.origins[new.labels == label]))
         words = [os.fspath(folder), *["--"] * names[label].startswith("-"), names[label], *paths]
         commands.append(" ".join(["cljax relabel", *map(quoted, words)]))
     message += f" They are left out. If the new label is right, run:\n{' && '.join(commands)}"

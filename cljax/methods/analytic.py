@@ -74,6 +74,7 @@ _PRESETS = {
 @declare(
     "Analytic",
     "a closed-form head on patch features or on a pretrained backbone",
+    uses_epochs=False,
     presets=_PRESETS,
     has_own_budget=True,
     rates=RIVAL_RATES,

@@ -16,6 +16,7 @@ from cljax.steps.setup import Setup
 @declare(
     "FeCAM",
     "the nearest class mean of frozen features, under each class's own covariance",
+    uses_epochs=False,
     presets=ON_A_VIT,
     has_own_budget=True,
 )

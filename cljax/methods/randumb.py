@@ -28,6 +28,7 @@ _MOST_VALUES = 2**29  # of the projection: 2 GiB
 @declare(
     "RanDumb",
     "a linear discriminant on random features of the pixels",
+    uses_epochs=False,
     presets=_PRESETS,
     has_own_budget=True,
 )

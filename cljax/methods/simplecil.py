@@ -24,6 +24,7 @@ _SHARPNESS = 20.0
 @declare(
     "SimpleCIL",
     "the nearest class mean of a frozen backbone's features",
+    uses_epochs=False,
     presets=ON_A_VIT,
     has_own_budget=True,
 )

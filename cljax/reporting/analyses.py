@@ -112,7 +112,8 @@ def _charts(labelled: Mapping[str, Sequence[Record]]) -> list[Chart]:
         axes = tuple(plots[0][key] for key in ("kind", "x_label", "y_label"))
         for name in plots[0]["series"]:
             values = np.array([plot["series"][name] for plot in plots], float)
-            found.append((axes, name, Series(label, plots[0]["x"], values)))
+            series = Series(label, plots[0]["x"], values, same[0].group.method)
+            found.append((axes, name, series))
     charts = []
     for same_axes in bucket(found, lambda entry: entry[0]):
         kind, x_label, y_label = same_axes[0][0]

@@ -1,4 +1,4 @@
-"""Line and bar charts over seeds, as SVG for the page and as PDF for a paper."""
+"""Line, bar and scatter charts over seeds, as SVG for the page and as PDF for a paper."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -16,11 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cljax.reporting.formats import printable
+from cljax.reporting.looks import Look
 
-# Paul Tol's colours, which most colour-blind readers can tell apart.
-COLOURS = ("#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#ee7733", "#332288")
 GUIDE_COLOUR = "#8a919c"
-_MARKERS = "os^DvPX*"
+_MOST_SERIES = 8
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a dollar sign in a name is no formula
     "text.usetex": False,
@@ -40,6 +39,7 @@ class Series:
     label: str
     x: Sequence[Any]
     values: np.ndarray  # [seeds, len(x)]
+    method: str = ""  # decides its colour
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +50,12 @@ class Chart:
     series: Sequence[Series]
     is_bar: bool = False
     guides: Sequence[Series] = ()
+    is_scatter: bool = False  # over a cost, whose axis is logarithmic
 
 
 def charts_of(chart: Chart) -> list[Chart]:
-    """Cuts a chart into as few even ones as give each series a colour of its own."""
-    count = math.ceil(len(chart.series) / len(COLOURS))
+    """Cuts a chart into as few even ones as can be read."""
+    count = math.ceil(len(chart.series) / _MOST_SERIES)
     size = math.ceil(len(chart.series) / count) if count else 1
     starts = range(0, len(chart.series), size)
     return [dataclasses.replace(chart, series=chart.series[i : i + size]) for i in starts]
@@ -67,7 +68,7 @@ def style() -> Iterator[None]:
         yield
 
 
-def draw(chart: Chart, colours: Mapping[str, str]) -> tuple[bytes, bytes]:
+def draw(chart: Chart, looks: Sequence[Look]) -> tuple[bytes, bytes]:
     """Returns an SVG with no legend, which the page sets as text, and a PDF with one."""
     with style():
         figure = Figure((4.8, 3.2))
@@ -79,11 +80,13 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> tuple[bytes, bytes]:
         handles = []
         for index, series in enumerate(everything):
             x = np.array([names.index(str(x)) for x in series.x] if is_named else series.x, float)
-            handles.append(_draw_series(axes, chart, index, x, colours.get(series.label, "")))
+            handles.append(_draw_series(axes, chart, index, x, looks))
         if is_named:
             is_crowded = sum(map(len, names)) > 48
             options: dict[str, Any] = {"rotation": 60, "ha": "right"} if is_crowded else {}
             axes.set_xticks(range(len(names)), [printable(name) for name in names], **options)
+        elif chart.is_scatter:
+            _scale_costs(axes, xs)
         elif all(isinstance(x, int) for x in xs):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.set(xlabel=printable(chart.x_label), ylabel=printable(chart.y_label))
@@ -95,21 +98,43 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> tuple[bytes, bytes]:
         return svg, save(figure, "pdf")
 
 
-def _draw_series(axes: Axes, chart: Chart, index: int, x: np.ndarray, colour: str) -> Any:
+def _scale_costs(axes: Axes, costs: Sequence[float]) -> None:
+    """A cost of 0 stands a little to the left of the others."""
+    powers = [math.log10(cost) for cost in costs if cost > 0] or [0]
+    least, most = math.floor(min(powers) - 0.02), max(powers) + 0.15
+    if min(costs) > 0:
+        axes.set(xscale="log", xlim=(10.0**least, 10.0 ** math.ceil(most - 0.1)))
+    else:
+        axes.set_xscale("symlog", linthresh=10.0**least, linscale=0.4)
+        axes.set_xlim(-0.3 * 10.0**least, 10.0**most)
+    axes.minorticks_off()
+
+
+def _draw_series(axes: Axes, chart: Chart, index: int, x: np.ndarray, looks: Sequence[Look]) -> Any:
     if index >= len(chart.series):
         guide = chart.guides[index - len(chart.series)].values[0]
-        return axes.plot(x, guide, "--", color=GUIDE_COLOUR, linewidth=1, zorder=1.5)[0]
+        steps = "steps-post" if chart.is_scatter else "default"
+        return axes.plot(x, guide, "--", color=GUIDE_COLOUR, lw=1, zorder=1.5, drawstyle=steps)[0]
     values = np.ma.masked_invalid(chart.series[index].values)  # a seed may have no value at an x
-    mean = values.mean(axis=0).filled(np.nan)
+    mean, look = values.mean(axis=0).filled(np.nan), looks[index]
     with np.errstate(all="ignore"):
         deviation = values.std(axis=0, ddof=1).filled(np.nan) if len(values) > 1 else None
     if chart.is_bar:
         width = 0.8 / len(chart.series)
+        fill: dict[str, Any] = {"color": look.colour, "hatch": look.hatch, "ec": "white", "lw": 0}
         centres = x - 0.4 + width * (index + 0.5)
-        return axes.bar(centres, mean, width, yerr=deviation, color=colour, error_kw={"lw": 0.7})
+        return axes.bar(centres, mean, width, yerr=deviation, error_kw={"lw": 0.7}, **fill)
+    line: dict[str, Any] = {"color": look.colour, "marker": look.marker}
+    if chart.is_scatter:
+        if deviation is not None:
+            axes.vlines(x, mean - deviation, mean + deviation, look.colour, lw=0.8)
+        return axes.plot(x, mean, linestyle="", markersize=5.5, **line)[0]
     if deviation is not None:
-        axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.13, lw=0)
-    return axes.plot(x, mean, color=colour, marker=_MARKERS[index], markersize=3, lw=1.4)[0]
+        axes.fill_between(
+            x, mean - deviation, mean + deviation, color=look.colour, alpha=0.13, lw=0
+        )
+    line |= {"dashes": look.dashes, "markevery": math.ceil(len(x) / 20)}
+    return axes.plot(x, mean, markersize=3, lw=1.4, **line)[0]
 
 
 def save(figure: Figure, kind: str) -> bytes:

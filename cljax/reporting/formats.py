@@ -3,8 +3,9 @@
 import csv
 import dataclasses
 import io
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cljax.reporting.groups import Spread
 
@@ -17,15 +18,34 @@ class Number:
     text: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Marked(Spread):
+    mark: str = ""  # best, second or published
+
+
 Cell = str | int | float | Number | Spread | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """`above` is a line over the header, in which equal neighbours share a cell."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
+    above: Sequence[str] = ()
+
+    def names(self) -> list[str]:
+        """The header in one line."""
+        pairs = itertools.zip_longest(self.above, self.header)
+        return [", ".join(filter(None, pair)) for pair in pairs]
+
+    def spans(self) -> list[tuple[str, int]]:
+        return [(printable(text), len([*same])) for text, same in itertools.groupby(self.above)]
+
+    def marks(self) -> list[list[str]]:
+        return [[getattr(cell, "mark", "") for cell in row] for row in self.rows]
 
     def columns(self) -> list[list[Cell]]:
         return [[row[index] for row in self.rows] for index in range(len(self.header))]
@@ -36,11 +56,12 @@ class Table:
     def without_empty_columns(self) -> "Table":
         kept = [i for i, cells in enumerate(self.columns()) if set(cells) - {None, ""}]
         rows = [[row[index] for index in kept] for row in self.rows]
-        return Table(self.title, [self.header[index] for index in kept], rows, self.note)
+        above = self.above and [self.above[index] for index in kept]
+        return Table(self.title, [self.header[index] for index in kept], rows, self.note, above)
 
     def texts(self) -> list[list[str]]:
         """The header and the rows, as they are printed."""
-        return [[cell_text(cell) for cell in row] for row in [self.header, *self.rows]]
+        return [[cell_text(cell) for cell in row] for row in [self.names(), *self.rows]]
 
 
 def printable(text: str) -> str:
@@ -52,6 +73,8 @@ def cell_text(cell: Cell) -> str:
     match cell:
         case None:
             return ""
+        case Marked(mean, deviation, "published"):
+            return f"{cell_text(Spread(mean, deviation))}†"
         case Spread(mean, None):
             return f"{mean:.2f}"
         case Spread(mean, deviation):
@@ -65,8 +88,11 @@ def cell_text(cell: Cell) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Numbers keep all their digits, and a standard deviation gets a column of its own."""
-    has_spread = [any(isinstance(cell, Spread) for cell in cells) for cells in table.columns()]
+    """Numbers keep all their digits. A standard deviation and a mark get columns of their own."""
+    widths = [
+        1 + sum(any(isinstance(cell, kind) for cell in cells) for kind in (Spread, Marked))
+        for cells in table.columns()
+    ]
 
     def plain(cell: Cell) -> str | float | None:
         if isinstance(cell, str):  # a spreadsheet would run it as a formula
@@ -80,12 +106,22 @@ def as_csv(table: Table) -> str:
             return plain(f"{cell} SD")
         return cell.deviation if isinstance(cell, Spread) else None
 
+    def mark(cell: Cell) -> str | float | None:
+        return plain(f"{cell} mark") if isinstance(cell, str) else getattr(cell, "mark", None)
+
     file = io.StringIO()
-    for row in [table.header, *table.rows]:
-        cells = zip(row, has_spread, strict=True)
-        pairs = ([plain(cell), deviation(cell)][: 1 + is_spread] for cell, is_spread in cells)
-        csv.writer(file).writerow(value for pair in pairs for value in pair)
+    for row in [table.names(), *table.rows]:
+        cells = zip(row, widths, strict=True)
+        parts = ([plain(cell), deviation(cell), mark(cell)][:width] for cell, width in cells)
+        csv.writer(file).writerow(value for part in parts for value in part)
     return file.getvalue()
+
+
+def _with_marks(table: Table, rows: list[list[str]], forms: Mapping[str, str]) -> list[list[str]]:
+    return [
+        [forms.get(mark, "%s") % text for text, mark in zip(*pair, strict=True)]
+        for pair in zip(rows, table.marks(), strict=True)
+    ]
 
 
 def as_markdown(table: Table) -> str:
@@ -93,6 +129,7 @@ def as_markdown(table: Table) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=//)|(?<=www)\.", r"\\\g<0>", printable(text))
 
     header, *rows = [[escape(text) for text in row] for row in table.texts()]
+    rows = _with_marks(table, rows, {"best": "**%s**", "second": "<ins>%s</ins>"})
     rule = ["---" if is_text else "---:" for is_text in table.is_text()]
     body = "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
     return (
@@ -114,6 +151,7 @@ _LATEX = str.maketrans(
         "±": r"$\pm$",
         "×": r"$\times$",
         "−": r"$-$",
+        "†": r"$^\dagger$",
         "σ": r"$\sigma$",
         "²": r"\textsuperscript{2}",
     }
@@ -127,8 +165,19 @@ def as_latex(table: Table) -> str:
     def escape(text: str, is_text: bool) -> str:
         return (text if is_text else re.sub("^-", "−", text)).translate(_LATEX)
 
-    header, *rows = [" & ".join(map(escape, row, is_text)) + r" \\" for row in table.texts()]
+    header = [escape(printable(text), True) for text in table.header]
+    rows = [list(map(escape, row, is_text)) for row in table.texts()[1:]]
+    rows = _with_marks(table, rows, {"best": r"\textbf{%s}", "second": r"\underline{%s}"})
+    spans, rules, column = [], "", 1
+    for text, width in table.spans():
+        spans.append(rf"\multicolumn{{{width}}}{{c}}{{{escape(text, True)}}}")
+        rules += rf"\cmidrule(lr){{{column}-{column + width - 1}}}" * bool(text)
+        column += width
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
     comments = [f"% {escape(printable(text), True)}" for text in (table.title, table.note) if text]
     begin = r"\begin{tabular}{" + "".join("l" if text else "r" for text in is_text) + "}"
-    lines = [begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join([*comments, *lines]) + "\n"
+    top = [begin, r"\toprule", *([line(spans), rules] if spans else []), line(header), r"\midrule"]
+    return "\n".join([*comments, *top, *map(line, rows), r"\bottomrule", r"\end{tabular}"]) + "\n"

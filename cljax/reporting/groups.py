@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cljax.experiment.metrics import blank_unseen
 from cljax.reporting.runs import LeftOut, Run
 from cljax.reporting.settings import (
     Settings,
@@ -77,11 +78,46 @@ class Group:
         extras = [f"buffer {self.buffer}" if self.buffer else "", self.variant]
         return self.method + (f" ({', '.join(filter(None, extras))})" if any(extras) else "")
 
+    @property
+    def is_joint(self) -> bool:
+        return self.settings["method.name"] == "joint"
+
+    @property
+    def place_of_method(self) -> Any:
+        """The bounds come first, and a wrapper follows its base. Test accuracy orders nothing."""
+        base, is_wrapper = self.family[0], "method.base" in self.settings
+        is_bound = base in ("joint", "sgd")
+        return bool(self.buffer), not is_bound, base, is_wrapper, method_names(self.settings)
+
+    @property
+    def accuracy(self) -> Spread:
+        spread = self.spread("final_accuracy")
+        assert spread  # a run without one is left out
+        return spread
+
+    @property
+    def flops(self) -> float | None:
+        spread = self.spread("training_flops")
+        return spread.mean if spread else None
+
+    @property
+    def settings_tried(self) -> int | None:
+        return max(run.settings_tried or 0 for run in self.runs) or None
+
+    def count(self, key: str) -> int | None:
+        """The mean of `parameters` or `memory_bytes`."""
+        models = [run.results.get("model", {}) for run in self.runs]
+        counts = [model[key] for model in models if key in model]
+        return round(statistics.fmean(counts)) if counts else None
+
     def spread(self, metric: str) -> Spread | None:
         return Spread.of([run.results.get(metric) for run in self.runs])
 
     def matrices(self) -> np.ndarray:
         return np.array([run.results["accuracy_matrix"] for run in self.runs], float)
+
+    def mean_matrix(self) -> np.ndarray:
+        return blank_unseen(self.matrices().mean(axis=0))
 
 
 @dataclasses.dataclass
@@ -92,6 +128,10 @@ class Section:
     detail: str
     is_validation: bool
     groups: list[Group]
+
+    @property
+    def buffers(self) -> list[int | None]:
+        return [*sorted({group.buffer for group in self.groups if group.buffer})]
 
 
 def bucket(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
@@ -121,19 +161,19 @@ def make_sections(runs: Sequence[Run]) -> tuple[list[Section], list[LeftOut]]:
     return sorted(sections, key=lambda section: section.title), repeats
 
 
-def _is_of_problem(path: str) -> bool:
+def is_of_problem(path: str) -> bool:
     return path == "benchmark" or path.startswith(("data.", "scenario."))
 
 
 def _problem(run: Run) -> Settings:
     data = run.results["data"]
-    fields = {path: value for path, value in run.settings.items() if _is_of_problem(path)}
+    fields = {path: value for path, value in run.settings.items() if is_of_problem(path)}
     return fields | {"fingerprint": data.get("fingerprint"), "scored_on": data.get("scored_on")}
 
 
 def _section(groups: list[Group]) -> Section:
     changed = [changes(group.settings) for group in groups]
-    varying = [path for path in differing(changed) if not _is_of_problem(path)]
+    varying = [path for path in differing(changed) if not is_of_problem(path)]
     shared = {path: value for path, value in changed[0].items() if path not in varying}
     for group, fields in zip(groups, changed, strict=True):
         group.variant = describe({path: fields[path] for path in varying if path in fields})
@@ -160,15 +200,11 @@ def _section(groups: list[Group]) -> Section:
 
 
 def _by_validation_accuracy(group: Group) -> Any:
-    return -statistics.fmean(run.results["final_accuracy"] for run in group.runs)
+    return -group.accuracy.mean
 
 
 def _by_name(group: Group) -> Any:
-    """The bounds come first, and a wrapper follows its base. Test accuracy orders nothing."""
-    base, buffer = group.family
-    names = method_names(group.settings)
-    is_wrapper = "method.base" in group.settings
-    return buffer or 0, base not in ("joint", "sgd"), base, is_wrapper, names, group.variant
+    return group.buffer or 0, group.place_of_method, group.variant
 
 
 def _name_starting_points(runs: Sequence[Run]) -> list[Run]:

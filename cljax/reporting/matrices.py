@@ -26,10 +26,11 @@ def accuracy_charts(groups: Sequence[Group]) -> list[Chart]:
             continue
         if rows == columns:
             seen = np.tril(matrices).sum(axis=2) / tasks
-            curves.append(Series(group.label, tasks, seen))
+            curves.append(Series(group.label, tasks, seen, group.method))
         else:  # joint training has only the last point
-            curves.append(Series(group.label, [columns], matrices[:, -1:].mean(axis=2)))
-        last_rows.append(Series(group.label, tasks, matrices[:, -1]))
+            last = matrices[:, -1:].mean(axis=2)
+            curves.append(Series(group.label, [columns], last, group.method))
+        last_rows.append(Series(group.label, tasks, matrices[:, -1], group.method))
     along = charts_of(Chart("On the tasks seen so far", "Tasks learned", "Accuracy, %", curves))
     at_end = charts_of(Chart("On each task, at the end", "Task", "Accuracy, %", last_rows))
     return [chart for pair in zip(along, at_end, strict=True) for chart in pair]
@@ -49,7 +50,7 @@ def matrices_pdf(groups: Sequence[Group]) -> bytes:
         figure = Figure((2.5 * columns + 0.8, 2.9 * rows))
         grid = figure.add_gridspec(rows, columns, left=0, right=1, bottom=0, top=1, hspace=0.5)
         for index, group in enumerate(groups):
-            matrix = group.matrices().mean(axis=0)
+            matrix = group.mean_matrix()
             height, width = matrix.shape
             axes = figure.add_subplot(grid[index])
             extent = (0.5, width + 0.5, height + 0.5, 0.5)

@@ -5,7 +5,6 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
@@ -15,9 +14,14 @@ from cljax.errors import UserError, first_line
 from cljax.io.storage import absolute, write_bytes
 from cljax.reporting import charts, formats, summaries
 from cljax.reporting.analyses import compare_analyses
+from cljax.reporting.anytime import anytime_charts
+from cljax.reporting.costs import cost_charts
+from cljax.reporting.fairness import cautions
 from cljax.reporting.formats import Table
 from cljax.reporting.groups import Section, make_sections
+from cljax.reporting.looks import Palette
 from cljax.reporting.matrices import accuracy_charts, matrices_pdf, matrix_png
+from cljax.reporting.paper import paper_table
 from cljax.reporting.published import published_for
 from cljax.reporting.rendering import data_url, render
 from cljax.reporting.runs import LeftOut, find_runs
@@ -33,6 +37,7 @@ logger = logging.getLogger(__name__)
 class _Assembly:
     """Turns tables and charts into what the template shows, and collects their files."""
 
+    palette: Palette
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
 
@@ -61,11 +66,11 @@ class _Assembly:
         }
         return {"content": table, "links": links}
 
-    def chart(self, stem: str, chart: charts.Chart, section: Section) -> Any:
-        colours = _colours([series.label for series in chart.series], section)
-        svg, pdf = charts.draw(chart, colours)
+    def chart(self, stem: str, chart: charts.Chart) -> Any:
+        looks = self.palette.looks(series.method for series in chart.series)
+        svg, pdf = charts.draw(chart, looks)
         links = {"PDF": self.download(f"{stem}-{chart.title}", "pdf", pdf)}
-        return {"content": chart, "url": data_url("svg", svg), "colours": colours, "links": links}
+        return {"content": chart, "url": data_url("svg", svg), "looks": looks, "links": links}
 
     def section(self, section: Section) -> dict[str, Any]:
         stem, groups = section.title[:70], section.groups
@@ -78,21 +83,23 @@ class _Assembly:
             "t_tests": comparisons(section),
             "cost": summaries.cost(section),
         }
-        means = {group.label: group.matrices().mean(axis=0) for group in groups}
+        means = {group.label: group.mean_matrix() for group in groups}
         means = {label: mean for label, mean in means.items() if mean.size > 1}
+        curves = [*cost_charts(groups), *accuracy_charts(groups), *anytime_charts(groups)]
         return {
             "content": section,
             **{key: self.table(f"{stem}-{key}", table, section) for key, table in tables.items()},
-            "curves": [self.chart(stem, chart, section) for chart in accuracy_charts(groups)],
+            "cautions": cautions(section),
+            "curves": [self.chart(stem, chart) for chart in curves],
             "matrices": [(k, mean, data_url("png", matrix_png(mean))) for k, mean in means.items()],
-            "matrix_links": means
+            "matrix_links": bool(means)
             and {"PDF": self.download(f"{stem}-matrices", "pdf", matrices_pdf(groups))},
             "analyses": [
                 {
                     "title": each.table.title,
                     "note": each.table.note,
                     "table": self.table(f"{stem}-{each.name}", each.table, section),
-                    "charts": [self.chart(f"{stem}-{each.name}", c, section) for c in each.charts],
+                    "charts": [self.chart(f"{stem}-{each.name}", c) for c in each.charts],
                     "pictures": [(label, data_url("png", png)) for label, png in each.pictures],
                 }
                 for each in analyses
@@ -115,11 +122,13 @@ def write_report(
         raise UserError(f"Cannot write to {target}: {cause}. Name a folder with --out.") from error
 
     sections, repeats = make_sections(runs)
-    assembly = _Assembly(left_out=left_out + repeats)
+    palette = Palette(group.method for section in sections for group in section.groups)
+    assembly = _Assembly(palette, left_out=left_out + repeats)
     tested = [section for section in sections if not section.is_validation]
     context = {
         "name": root.name,
         "version": cljax.__version__,
+        "paper": assembly.table("paper", paper_table(tested)),
         "overview": len(tested) > 1 and assembly.table("overview", summaries.overview(tested)),
         "sections": [assembly.section(section) for section in sections],
         "runs": assembly.table("runs", summaries.all_runs(sections)),
@@ -143,11 +152,3 @@ def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
     write_bytes(listing, "\n".join(files).encode())
     for name, content in files.items():
         write_bytes(folder / name, content)
-
-
-def _colours(labels: Sequence[str], section: Section) -> dict[str, str]:
-    """A group has one colour throughout its section, where there are enough for that."""
-    everywhere = dict(zip((group.label for group in section.groups), charts.COLOURS, strict=False))
-    if everywhere.keys() >= set(labels):
-        return everywhere
-    return dict(zip(labels, charts.COLOURS, strict=False))

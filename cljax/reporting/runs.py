@@ -15,7 +15,7 @@ from cljax.experiment.metrics import with_pooled
 from cljax.io.storage import is_remote, read_json
 from cljax.reporting.settings import Settings, settings_of
 
-FAILURE_FILE = "failure.txt"
+FAILURE_FILE, SEARCH_FILE = "failure.txt", "search.json"
 _INSIDE_A_RUN = ("analyses", "checkpoints", "tasks", "tensorboard")
 _SECTIONS = {"benchmark", "seed", "method", "scenario", "data"}
 
@@ -27,6 +27,7 @@ class Run:
     seed: int
     settings: Settings
     results: dict[str, Any]
+    settings_tried: int | None = None  # by the search on validation data that chose its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +77,10 @@ def make_run(name: str, path: epath.Path, results: dict[str, Any]) -> Run:
     missing = sorted((_SECTIONS - config.keys()) | ({"data", "seconds"} - results.keys()))
     if missing or matrix.ndim != 2 or not np.isfinite(float(results["final_accuracy"])):
         raise ValueError(f"it lacks {missing[0] if missing else 'the accuracies'}")
-    return Run(
-        name, path, int(config["seed"]), settings_of(_completed(config)), with_pooled(results)
-    )
+    search = path / SEARCH_FILE
+    tried = int(read_json(search)["settings_tried"]) if search.exists() else None
+    settings = settings_of(_completed(config))
+    return Run(name, path, int(config["seed"]), settings, with_pooled(results), tried)
 
 
 def _completed(config: Mapping[str, Any]) -> Any:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 
-from scipy import stats
+from scipy.special import stdtr
 
 from cljax.reporting.formats import Cell, Number, Table
 from cljax.reporting.groups import Group, Section
@@ -21,28 +22,47 @@ def welch(a: Sequence[float], b: Sequence[float]) -> TTest | None:
     """Tests mean(a) − mean(b). There is no test without two values each, or without variance."""
     if min(len(a), len(b)) < 2 or len(set(a)) == len(set(b)) == 1:
         return None
-    moments = [x for v in (a, b) for x in (statistics.fmean(v), statistics.stdev(v), len(v))]
-    result = stats.ttest_ind_from_stats(*moments, equal_var=False)
-    return TTest(float(result.statistic), float(result.pvalue))
+    u, v = (statistics.variance(values) / len(values) for values in (a, b))
+    freedom = (u + v) ** 2 / (u**2 / (len(a) - 1) + v**2 / (len(b) - 1))
+    return _two_sided((statistics.fmean(a) - statistics.fmean(b)) / math.sqrt(u + v), freedom)
 
 
 def paired(a: Sequence[float], b: Sequence[float]) -> TTest | None:
     """Tests the mean of a − b, pair by pair."""
-    if len({round(x - y, 9) for x, y in zip(a, b, strict=True)}) < 2:
+    gaps = [x - y for x, y in zip(a, b, strict=True)]
+    if len({round(gap, 9) for gap in gaps}) < 2:
         return None
-    result = stats.ttest_rel(a, b)
-    return TTest(float(result.statistic), float(result.pvalue))
+    error = statistics.stdev(gaps) / math.sqrt(len(gaps))
+    return _two_sided(statistics.fmean(gaps) / error, len(gaps) - 1)
+
+
+def _two_sided(t: float, freedom: float) -> TTest:
+    return TTest(t, float(2 * stdtr(freedom, -abs(t))))
+
+
+def holm(values: Sequence[float | None]) -> list[float | None]:
+    """Holm (1979): of m p-values the k-th smallest becomes max over j ≤ k of (m − j + 1)·pⱼ."""
+    ranked = sorted((p, index) for index, p in enumerate(values) if p is not None)
+    corrected, highest = list(values), 0.0
+    for rank, (p, index) in enumerate(ranked):
+        corrected[index] = highest = min(max(highest, (len(ranked) - rank) * p), 1.0)
+    return corrected
 
 
 def comparisons(section: Section) -> Table:
+    header = ["A", "B", "Seeds of A", "Seeds of B", "A − B", "t", "p", "Shared seeds", "Paired p"]
     rows = [_row(a, b) for b, a in _pairs(section.groups)]
+    for column in map(header.index, ("p", "Paired p")):
+        corrected = holm([getattr(row[column], "value", None) for row in rows])
+        for row, p in zip(rows, corrected, strict=True):
+            row.append(_p(p))
     return Table(
         "t-tests of final accuracy",
-        ["A", "B", "Seeds of A", "Seeds of B", "A − B", "t", "p", "Shared seeds", "Paired p"],
+        [*header, "p, Holm", "Paired p, Holm"],
         rows,
         "t and p are Welch's, two-sided. The paired test is on the seeds that both have: a seed "
-        "also fixes the tasks' angles or permutations. No p is corrected for the number of "
-        f"comparisons, which is {len(rows)}.",
+        "also fixes the tasks' angles or permutations. The last columns are corrected by Holm's "
+        f"method for the number of comparisons, which is {len(rows)}.",
     )
 
 
@@ -73,9 +93,10 @@ def _row(a: Group, b: Group) -> list[Cell]:
     return [
         *(a.label, b.label, len(x), len(y)),
         Number(difference, f"{difference:+.2f}"),
-        *(unpaired.t if unpaired else None, _p(unpaired), len(shared), _p(by_seed)),
+        *(unpaired.t if unpaired else None, _p(unpaired.p if unpaired else None)),
+        *(len(shared), _p(by_seed.p if by_seed else None)),
     ]
 
 
-def _p(test: TTest | None) -> Number | None:
-    return Number(test.p, f"{test.p:.4f}" if test.p >= 1e-4 else "< 0.0001") if test else None
+def _p(p: float | None) -> Number | None:
+    return None if p is None else Number(p, f"{p:.4f}" if p >= 1e-4 else "< 0.0001")

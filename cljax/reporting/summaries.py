@@ -1,9 +1,9 @@
 """The report's tables of accuracy, cost and runs."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 
-from cljax.reporting.formats import Cell, Number, Table
+from cljax.reporting.fairness import cautions
+from cljax.reporting.formats import Cell, Number, Table, printable
 from cljax.reporting.groups import Group, Section, Spread, bucket
 from cljax.reporting.published import POOLED, Published
 from cljax.reporting.tables import table
@@ -37,7 +37,7 @@ def published_value(figures: Sequence[Published], metric: str) -> Spread | None:
 
 
 def overview(sections: Sequence[Section]) -> Table:
-    """Methods down and benchmarks across, as papers print them."""
+    """Each accuracy beside its bytes."""
     placed = [(group, section) for section in sections for group in section.groups]
     placed.sort(key=lambda pair: pair[0].buffer or 0)
     rows: list[list[Cell]] = []
@@ -47,7 +47,7 @@ def overview(sections: Sequence[Section]) -> Table:
         rows.append([*name_cells(alike[0][0]), *(cell for pair in pairs for cell in pair)])
     header = [*NAME_HEADER, *(name for s in sections for name in (s.title, f"{s.title}, bytes"))]
     note = f"{_SPREAD_NOTE} Each benchmark's own table has the seeds and the shared settings."
-    return Table("Final accuracy by benchmark", header, rows, note)
+    return Table("Final accuracy and bytes by benchmark", header, rows, note)
 
 
 def accuracy(section: Section, matches: Matches) -> Table:
@@ -71,7 +71,8 @@ def short_summary(section: Section) -> str:
     short = Table("", full.header[:width], [row[:width] for row in full.rows])
     rows = short.without_empty_columns().texts()
     heading = Table("", [f"{section.title}: {section.detail}"], []).texts()[0][0]
-    return f"{heading}\n{table(rows, text_columns=len(rows[0]) - 3)}"
+    body = table(rows, text_columns=len(rows[0]) - 3)
+    return "\n".join([heading, body, *map(printable, cautions(section))])
 
 
 def beside_published(section: Section, matches: Matches) -> Table:
@@ -111,21 +112,34 @@ def cost(section: Section) -> Table:
         times = [Spread.of([phases.get("total") for phases in seconds]), Spread.of(training)]
         sizes = [_count(group, key) for key in ("parameters", "memory_bytes")]
         devices = sorted({_devices(result.get("environment", {})) for result in results})
-        rows.append([*name_cells(group), *times, *sizes, "; ".join(devices)])
+        flops = (
+            None
+            if group.flops is None
+            else Number(group.flops / 1e12, f"{group.flops / 1e12:,.4g}")
+        )
+        further = "; ".join(devices), flops, group.settings_tried
+        rows.append([*name_cells(group), *times, *sizes, *further])
     return Table(
         "Time and size",
-        [*NAME_HEADER, "Seconds in all", "Seconds training", "Parameters", _MEMORY, "On"],
+        [
+            *NAME_HEADER,
+            "Seconds in all",
+            "Seconds training",
+            "Parameters",
+            _MEMORY,
+            "On",
+            "TFLOP",
+            "Settings tried",
+        ],
         rows,
         "Wall-clock time, which includes whatever else the machine was doing. Memory is what a "
-        "method keeps beside the network and its optimisers.",
+        "method keeps beside the network and its optimisers. TFLOP counts the matrix arithmetic of "
+        "training.",
     )
 
 
 def _count(group: Group, key: str) -> Number | None:
-    counts = [
-        run.results["model"][key] for run in group.runs if key in run.results.get("model", {})
-    ]
-    count = round(statistics.fmean(counts)) if counts else None
+    count = group.count(key)
     return None if count is None else Number(count, f"{count:,}")
 
 

@@ -43,7 +43,7 @@ def add_rows(state: State, *rows: jax.Array) -> State:
     return state.with_memory(statistics=statistics, held_out=held_out)
 
 
-def logits_of(state: State, features: jax.Array) -> jax.Array:
+def logits_of(state: State, features: jax.typing.ArrayLike) -> jax.Array:
     scores = jnp.matmul(features, state.memory["weights"], precision="highest")
     return (scores + state.memory["biases"]) / state.memory["temperature"]
 

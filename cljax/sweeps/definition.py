@@ -9,24 +9,41 @@ from typing import Any
 from cljax.config.loading import has_benchmark
 from cljax.config.schema import flatten
 from cljax.errors import UserError, first_line, unknown
+from cljax.sweeps.ranges import Range
 
 _SHIPPED = Path(__file__).with_name("definitions")
-_SWEEP_KEYS = {"summary": str, "cost": str, "seeds": list, "tune": bool, "runs": list}
+_SWEEP_KEYS = {
+    "summary": str,
+    "cost": str,
+    "seeds": list,
+    "tune": bool,
+    "runs": list,
+    "trials": int,
+    "then_test": bool,
+    "test_seeds": list,
+}
 _BLOCK_KEYS = {
     "configs": list,
     "benchmarks": list,
     "set": dict,
     "grid": dict,
+    "search": dict,
     "seeds": list,
     "name": str,
     "init_from": str,
 }
-_EXPECTED = {str: "text", list: "a list", bool: "true or false", dict: "a table of fields"}
+_EXPECTED = {
+    int: "a whole number",
+    str: "text",
+    list: "a list",
+    bool: "true or false",
+    dict: "a table of fields",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Each config, with the `fixed` fields, at each point of the grid."""
+    """Each config, with the `fixed` fields, at each point of the grid, in each trial."""
 
     configs: tuple[str, ...]
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -34,11 +51,12 @@ class Block:
     seeds: tuple[int, ...] = ()  # in place of the sweep's
     name: str = ""
     init_from: str = ""  # the name of an earlier block, whose backbone these runs start from
+    search: Mapping[str, Range] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """`fixed` and `grid` hold for all blocks, and win over a block's own."""
+    """`fixed`, `grid` and `search` hold for all blocks, and win over a block's own."""
 
     blocks: tuple[Block, ...]
     seeds: tuple[int, ...] = ()  # if empty, each config's own
@@ -47,6 +65,10 @@ class Sweep:
     grid: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     summary: str = ""
     cost: str = ""
+    search: Mapping[str, Range] = dataclasses.field(default_factory=dict)
+    trials: int = 10  # the draws from the ranges of `search`
+    then_test: bool = False
+    test_seeds: tuple[int, ...] = ()
 
 
 def shipped_names() -> list[str]:
@@ -78,8 +100,8 @@ def _sweep(content: dict[str, Any]) -> Sweep:
     runs = content.pop("runs", [])
     if not runs or not all(isinstance(block, dict) for block in runs):
         raise UserError('There are no runs. Add a line [[runs]] and then configs = ["er"].')
-    seeds = tuple(content.pop("seeds", ()))
-    return Sweep(tuple(map(_block, runs)), seeds, **content)
+    seeds, test_seeds = (tuple(content.pop(key, ())) for key in ("seeds", "test_seeds"))
+    return Sweep(tuple(map(_block, runs)), seeds, test_seeds=test_seeds, **content)
 
 
 def _block(content: dict[str, Any]) -> Block:
@@ -103,6 +125,10 @@ def _block(content: dict[str, Any]) -> Block:
         tuple(content.get("seeds", ())),
         content.get("name", ""),
         content.get("init_from", ""),
+        {
+            path: Range.of(path, ends if isinstance(ends, tuple) else ())
+            for path, ends in flatten(content.get("search", {})).items()
+        },
     )
 
 

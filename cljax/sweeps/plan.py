@@ -13,14 +13,15 @@ from ml_collections import ConfigDict
 
 from cljax.config import load_config, resolve
 from cljax.config.catalog import METHODS, method_fields, used_fields
-from cljax.config.checks import method_and_base
+from cljax.config.checks import known_fields, method_and_base
 from cljax.config.schema import flatten, nest
-from cljax.errors import UserError, unknown
+from cljax.errors import Diverged, UserError, unknown
 from cljax.experiment.run_folder import RunFolder
 from cljax.io.storage import absolute
-from cljax.reporting.runs import run_folders
+from cljax.reporting.runs import FAILURE_FILE, run_folders
 from cljax.reporting.settings import changes, digest, key_of, method_names, settings_of
 from cljax.sweeps.definition import Block, Sweep
+from cljax.sweeps.ranges import Range
 
 VALIDATION_FRACTION = 0.1
 _MOST_POINTS = 100_000
@@ -36,6 +37,16 @@ class Job:
     @property
     def is_finished(self) -> bool:
         return self.folder.results.exists()
+
+    @property
+    def has_diverged(self) -> bool:
+        """Or its source has. Unlike another failure, that is a result of the settings."""
+        if self.source and self.source.has_diverged:
+            return True
+        file = self.folder.path / FAILURE_FILE
+        with contextlib.suppress(FileNotFoundError):
+            return not self.is_finished and file.read_text().endswith(f"\n{Diverged.__name__}")
+        return False
 
 
 def plan(sweep: Sweep, workdir: os.PathLike[str] | str) -> list[Job]:
@@ -53,10 +64,10 @@ def plan(sweep: Sweep, workdir: os.PathLike[str] | str) -> list[Job]:
                 start = {"model.init_from": os.fspath(source.folder.path)} if source else {}
                 config = resolve(nest(flat | start | {"seed": seed}))
                 own.append(jobs.setdefault(_key(config), folders.job(config, source)))
-        _require_taken([*block.fixed, *block.grid], taken, own)
+        _require_taken([*block.fixed, *block.grid, *block.search], taken, own)
         taken_anywhere |= taken
         named.setdefault(block.name, []).extend(own)
-    _require_taken([*sweep.fixed, *sweep.grid], taken_anywhere, jobs.values())
+    _require_taken([*sweep.fixed, *sweep.grid, *sweep.search], taken_anywhere, jobs.values())
     return list(jobs.values())
 
 
@@ -75,9 +86,14 @@ def folder_name(config: ConfigDict) -> str:
 
 def matching(jobs: Sequence[Job], text: str) -> list[Job]:
     """Returns the runs with `text` in their name, and those that they start from."""
-    wanted = {job for job in jobs if text in job.name}
+    wanted = [job for job in jobs if text in job.name]
     if not wanted:
         raise UserError(f"No run has {text!r} in its name. --dry-run lists the names.")
+    return with_sources(jobs, wanted)
+
+
+def with_sources(jobs: Sequence[Job], some: Iterable[Job]) -> list[Job]:
+    wanted = set(some)
     for job in reversed(jobs):
         if job in wanted and job.source:
             wanted.add(job.source)
@@ -89,12 +105,17 @@ def _points(sweep: Sweep, block: Block, taken: set[str]) -> Iterator[dict[str, A
     axes: dict[str, tuple[Any, ...]] = {}
     for level in (block, sweep):
         axes |= {path: (value,) for path, value in level.fixed.items()} | dict(level.grid)
+        axes |= {path: (each,) for path, each in level.search.items()}
+    trials = sweep.trials if any(isinstance(x, Range) for v in axes.values() for x in v) else 1
+    if trials < 1:
+        raise UserError(f"The number of trials is {trials}, but must be at least 1.")
     if "seed" in axes:
         raise UserError("A sweep sets the seed itself. Use --seeds, or seeds in its definition.")
-    if (count := math.prod(map(len, axes.values()))) > _MOST_POINTS:
+    if (count := trials * math.prod(map(len, axes.values()))) > _MOST_POINTS:
         raise UserError(f"The grid has {count:,} points. Sweep over fewer fields at a time.")
-    for spec, values in itertools.product(block.configs, itertools.product(*axes.values())):
-        fields = _usable(spec, dict(zip(axes, values, strict=True)))
+    grid = itertools.product(*axes.values())
+    for spec, values, trial in itertools.product(block.configs, grid, range(trials)):
+        fields = _usable(spec, dict(zip(axes, values, strict=True)), trial)
         taken.update(fields)
         flat = flatten(load_config(spec, fields))  # type: ignore[arg-type]
         if sweep.tune and not flat.get("data.validation_fraction"):
@@ -102,14 +123,19 @@ def _points(sweep: Sweep, block: Block, taken: set[str]) -> Iterator[dict[str, A
         yield {"seed": 0} | flat
 
 
-def _usable(spec: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+def _usable(spec: str, fields: Mapping[str, Any], trial: int) -> dict[str, Any]:
     """Leaves out other methods' fields, so that one grid of buffer sizes can serve ER and SGD."""
     flat = flatten(load_config(spec))  # type: ignore[arg-type]
     flat |= {
         key: fields[key] for key in ("method.name", "method.base") if key in flat.keys() & fields
     }
     own = {"method.name", *used_fields(*method_and_base(flat))}
-    return {k: v for k, v in fields.items() if k in own or not k.startswith("method.")}
+    usable = {k: v for k, v in fields.items() if k in own or not k.startswith("method.")}
+    for path, value in usable.items():
+        if isinstance(value, Range):
+            field = known_fields(flat).get(path)
+            usable[path] = value.draw(path, trial, is_whole=bool(field and field.kind is int))
+    return usable
 
 
 def _require_taken(paths: Sequence[str], taken: set[str], jobs: Iterable[Job]) -> None:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 from cljax.api import train
-from cljax.errors import CljaxError, Interrupted, UserError, first_line
+from cljax.errors import CljaxError, Diverged, Interrupted, InUse, UserError, first_line
 from cljax.io.storage import write_bytes
 from cljax.reporting.groups import bucket
 from cljax.reporting.runs import FAILURE_FILE
@@ -47,6 +47,8 @@ def one_by_one(group: Sequence[Job]) -> Iterator[Failure]:
             train(job.config, job.folder.path)
         except Interrupted:
             raise
+        except InUse:
+            logger.info("Another process is training it.")
         except Exception as error:  # a user's method may raise anything
             yield record_failure(job, error)
         gc.collect()  # a run's arrays hang in reference cycles, and the next needs the memory
@@ -68,22 +70,27 @@ def together(group: Sequence[Job]) -> Iterator[Failure]:
 
 
 def run_jobs(jobs: Sequence[Job], train_group: GroupTrainer = one_by_one) -> list[Failure]:
-    groups, failures = seed_groups(jobs), []
+    groups, failures = seed_groups(jobs), list[Failure]()
     done = len(jobs) - sum(map(len, groups))
     for group in groups:
         logger.info("%d of %d runs are finished.", done, len(jobs))
-        ready = []
-        for job in group:
-            if job.source and not job.source.is_finished:
-                reason = f"It starts from {job.source.name}, which is not finished."
-                failures.append(Failure(job, reason))
-            else:
-                (job.folder.path / FAILURE_FILE).unlink(missing_ok=True)
-                ready.append(job)
-        if ready:
+        if ready := ready_runs(group, failures):
             failures += train_group(ready)
-        done += sum(job.is_finished for job in ready)
+        done += sum(job.is_finished for job in group)
     return failures
+
+
+def ready_runs(group: Sequence[Job], failures: list[Failure]) -> list[Job]:
+    """Returns the runs that can begin, and adds those that cannot to `failures`."""
+    ready = []
+    for job in group:
+        if job.source and not job.source.is_finished:
+            reason = f"It starts from {job.source.name}, which is not finished."
+            failures.append(Failure(job, reason))
+        elif not job.is_finished:  # by another process meanwhile
+            (job.folder.path / FAILURE_FILE).unlink(missing_ok=True)
+            ready.append(job)
+    return ready
 
 
 def record_failure(job: Job, error: Exception) -> Failure:
@@ -96,6 +103,7 @@ def record_failure(job: Job, error: Exception) -> Failure:
     # A refused run has no folder, or one that another process is working in.
     if not isinstance(error, UserError):
         logger.warning("%s failed: %s", job.name, details)
+        details += f"\n{Diverged.__name__}" * isinstance(error, Diverged)
         with contextlib.suppress(CljaxError):  # the disk may be the cause
             if job.folder.config.exists():
                 write_bytes(job.folder.path / FAILURE_FILE, details.encode(errors="replace"))

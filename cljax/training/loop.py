@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import numpy as np
 from jax.sharding import Mesh
 
-from cljax.core import State
+from cljax.core import Hook, State
 from cljax.data.tasks import Task
 from cljax.errors import Diverged
 from cljax.training.devices import largest_over_hosts, to_devices, to_host
@@ -66,6 +66,7 @@ class Loop:
         self._programs, self._options, self._tasks = programs, options, tasks
         self._feeder = feeder_for(options, tasks, programs.mesh)
         self._chunk_steps: dict[str, int] = {}
+        self._flops = 0
         self.profiler: Profiler | None = None
 
     def state_of(self, member: int) -> State:
@@ -75,6 +76,11 @@ class Loop:
     def chunk_of(self, chunk: Chunk, member: int) -> Chunk:
         """Returns the chunk with one run's metrics and diagnostics."""
         return chunk
+
+    def take_flops(self) -> int:
+        """Returns the arithmetic of the training since the last call."""
+        flops, self._flops = self._flops, 0
+        return flops
 
     def schedules(self, task: Task, index: int) -> list[Schedule]:
         options = self._options
@@ -94,13 +100,18 @@ class Loop:
             stage, step = schedule.stage, start.step if index == start.stage else 0
             with self._programs.stopwatch.timing(stage.name):
                 if step == 0 and stage.begin:
-                    self.state = self._programs.hook(f"begin {stage.name}", stage.begin, self.state)
+                    self._apply(f"begin {stage.name}", stage.begin)
                 yield from self._run_stage(schedule, Position(start.task, index, step))
                 if stage.end:
-                    self.state = self._programs.hook(f"end {stage.name}", stage.end, self.state)
+                    self._apply(f"end {stage.name}", stage.end)
         with self._programs.stopwatch.timing("end_task"):
             self.state = self._programs.end_task(self.state)
             to_host(self.state.task)  # waits for it, so that its time counts here
+        self._flops += self._programs.flops["end_task"]
+
+    def _apply(self, name: str, hook: Hook) -> None:
+        self.state = self._programs.hook(name, hook, self.state)
+        self._flops += self._programs.flops[name]
 
     def _enter(self, task: Task, index: int) -> None:
         seen, current = to_host(self.state.seen_classes), self._classes_of(task, index)
@@ -132,6 +143,7 @@ class Loop:
                 self._adapt_chunk(stage.name, seconds / steps)
                 _check_finite(metrics, position.task, stage.name, step)
                 step += steps
+                self._flops += steps * self._programs.flops[stage.name]
                 position = dataclasses.replace(position, step=step)
                 marks = step == end, step in scored
                 yield Chunk(self.state, position, stage.name, steps, metrics, diagnostics, *marks)
@@ -143,6 +155,7 @@ class Loop:
         rows = to_host(window.rows)
         images = schedule.task.train.read(rows[start:stop].clip(0).ravel())
         found = self._programs.features(self.state, images)
+        self._flops += len(images) * self._programs.backbone_flops(self.state)
         features = np.zeros((*rows.shape, found.shape[1]), np.float32)
         features[start:stop] = found.reshape(stop - start, rows.shape[1], -1)
         return dataclasses.replace(window, features=to_devices(features, self._programs.mesh))

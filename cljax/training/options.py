@@ -17,3 +17,4 @@ class Options:
     keep_tasks: bool
     profile: bool
     eval_steps: int = 0
+    trackers: tuple[str, ...] = ()

@@ -18,6 +18,7 @@ from cljax.steps.features import features_of
 from cljax.steps.known_features import asks_for_features, knowing
 from cljax.steps.setup import starting_with
 from cljax.steps.sharding import shard_rows
+from cljax.training.arithmetic import count_flops
 from cljax.training.devices import replicated, to_devices, to_host
 from cljax.training.encoding import Encoder
 from cljax.training.feed import Window
@@ -88,6 +89,7 @@ class Programs:
 
     Attributes:
       encoder: may be set if the whole backbone is frozen, and the states given are the method's.
+      flops: of one call of each program, by its name; for a stage, of one step.
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class Programs:
         self.stopwatch = stopwatch or Stopwatch()
         self.encoder: Encoder | None = None
         self.compiled: dict[str, jax.stages.Compiled] = {}
+        self.flops: dict[str, int] = {}
         self._sources: dict[str, Hashable] = {}  # what each was compiled from
         self._asking: dict[Hashable, bool] = {}
         self._stepwise: set[str] = set()
@@ -252,6 +255,16 @@ class Programs:
         assert self.encoder
         return self.encoder.features(state, images, backbone)
 
+    def backbone_flops(self, state: State) -> int:
+        """For one image, as if no cache had its features."""
+        if "backbone, one image" not in self.flops:
+            assert self.method.setup
+            image = jax.ShapeDtypeStruct((1, *self.method.setup.image_shape), np.uint8)
+            with jax.set_mesh(self.mesh), self.stopwatch.timing("compile"):
+                trace = jax.make_jaxpr(functools.partial(features_of, self.method.setup))
+                self.flops["backbone, one image"] = count_flops(trace(state, image).jaxpr)
+        return self.flops["backbone, one image"]
+
     def _call(
         self,
         name: str,
@@ -271,7 +284,8 @@ class Programs:
                     function, out_shardings=replicated(self.mesh), donate_argnums=(0,) * donate
                 )
                 with self.stopwatch.timing("compile"):
-                    lowered = jitted.lower(*inputs)
+                    traced = jitted.trace(*inputs)
+                    self.flops[name], lowered = count_flops(traced.jaxpr.jaxpr), traced.lower()
                     if is_loop and compiler.is_slow_in_a_loop(lowered, platform):
                         raise _SlowLoop
                     self.compiled[name] = lowered.compile(compiler.OPTIONS.get(platform))

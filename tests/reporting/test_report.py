@@ -223,7 +223,7 @@ def test_a_new_report_removes_its_own_stale_files_only(tmp_path, undrawn):
     (out / "report_files" / "mine.tex").touch()
     cljax.report(tmp_path / "b", out)
     stems = {file.stem.partition("-")[0] for file in (out / "report_files").iterdir()}
-    assert stems == {"perm_mnist", "runs", "mine", ".written"}
+    assert stems == {"perm_mnist", "paper", "runs", "mine", ".written"}
 
 
 def test_mistakes_take_one_line(tmp_path, capsys):

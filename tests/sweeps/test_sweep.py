@@ -1,15 +1,13 @@
 import json
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from stand_in import Trainer, sweep
 
 import cljax
-from cljax.cli import main
 from cljax.errors import Interrupted
-from cljax.experiment.run_folder import RunFolder
 from cljax.sweeps import runner
 from cljax.sweeps.definition import Block, Sweep
 from cljax.sweeps.plan import plan
@@ -20,44 +18,11 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-class Trainer:
-    """Stands in for training. Its accuracy is 100 times the rate."""
-
-    def __init__(self):
-        self.configs, self.errors = [], {}
-
-    def __call__(self, config, path):
-        assert RunFolder(path).finished_results(config) is None
-        self.configs.append(config)
-        path.mkdir(parents=True, exist_ok=True)
-        (path / "config.json").write_text(json.dumps(config.to_dict()))
-        if config.seed in self.errors:
-            raise self.errors[config.seed]
-        accuracy = 100 * config.train.learning_rate
-        results = {
-            "accuracy_matrix": [[accuracy]],
-            "final_accuracy": accuracy,
-            "config": config.to_dict(),
-            "data": {"scored_on": "validation" if config.data.validation_fraction else "test"},
-            "seconds": {},
-        }
-        (path / "results.json").write_text(json.dumps(results))
-
-    def took(self, *paths):
-        """Returns those fields of each config that it got since the last call."""
-        configs, self.configs = self.configs, []
-        return [tuple(config.get(path) for path in paths) for config in configs]
-
-
 @pytest.fixture
 def trainer(monkeypatch):
     monkeypatch.setattr(runner, "train", Trainer())
     monkeypatch.setattr(runner.gc, "collect", lambda: None)
     return runner.train
-
-
-def sweep(line):
-    return main(["sweep", *shlex.split(line)])
 
 
 def test_a_real_sweep_goes_past_a_diverging_run_and_is_reported(digits, capsys):
@@ -190,6 +155,15 @@ def test_a_dry_run_lists_and_writes_nothing(capsys):
         ("--config er --grid train.epochs=1 --config.train.epochs=2", "", "given twice"),
         ("--config er --config.seed=1", "", "Use --seeds"),
         ("--config er --only nothing", "", "No run has"),
+        ("--config er --search train.learning_rate=1:0.1", "", "a higher one"),
+        ("--config er --search train.learning_rate=0:1:log", "", "must begin above 0"),
+        ("--config er --search train.lr=0.1:1", "", "config field"),
+        ("--config er --trials 3", "", "Add a range"),
+        ("--config er --test-seeds 3", "", "is for --then-test"),
+        ("--config er --then-test --seeds 0-2 --test-seeds 2,3", "", "Seed 2 is used for tuning"),
+        ("--config er --jobs 0", "", "above 0"),
+        ("--config er --jobs 100000", "", "Give fewer"),
+        ("a.toml", "[[runs]]\nconfigs = ['er']\nsearch.train.epochs = 1", "train.epochs"),
         ("--config er --workdir a.toml", "", "is a file"),
         ("a.toml", "[[runs]", "not valid TOML"),
         ("a.toml", "seeds = [0]", "There are no runs"),

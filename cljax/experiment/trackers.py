@@ -1,0 +1,121 @@
+"""Sends a run's metrics to Weights & Biases and MLflow, through their own clients."""
+
+import logging
+import os
+import queue
+import re
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from cljax.config.schema import flatten
+from cljax.errors import first_line
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import cache_dir, is_remote, write_bytes
+
+_LAST_WAIT_SECONDS = 60
+
+Scalars = Mapping[str, float]
+
+logger = logging.getLogger(__name__)
+
+
+class WandB:
+    def __init__(self, folder: RunFolder, config: Mapping[str, Any], known_id: str) -> None:
+        import wandb
+
+        self.id = known_id or uuid.uuid4().hex
+        local = cache_dir() if is_remote(folder.path) else folder.path
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "cljax"),
+            dir=os.environ.get("WANDB_DIR", os.fspath(local)),
+            id=self.id,
+            name=folder.path.name,
+            config=dict(config),
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(console="off"),
+        )
+        # W&B drops a step of its own that goes back, as a run's does after a kill.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, scalars: Scalars) -> None:
+        self._run.log({"step": step, **scalars})
+
+    def finish(self, has_ended: bool) -> None:
+        self._run.finish(exit_code=0 if has_ended else 1)
+
+
+class MLflow:
+    def __init__(self, folder: RunFolder, config: Mapping[str, Any], known_id: str) -> None:
+        import mlflow
+
+        self._client, self._entities = mlflow.MlflowClient(), mlflow.entities
+        self.id = known_id or self._client.create_run(self._experiment()).info.run_id
+        self._client.update_run(self.id, "RUNNING", folder.path.name)
+        # A parameter cannot change, and the `run` fields may.
+        fields = {k: v for k, v in flatten(config).items() if not k.startswith("run.")}
+        params = [self._entities.Param(path, str(value)) for path, value in fields.items()]
+        self._client.log_batch(self.id, params=params)
+
+    def _experiment(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "cljax")
+        try:
+            return self._client.create_experiment(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        return self._client.get_experiment_by_name(name).experiment_id  # type: ignore[union-attr]
+
+    def log(self, step: int, scalars: Scalars) -> None:
+        now = round(1000 * time.time())
+        metrics = [
+            self._entities.Metric(re.sub(r"[^\w./ -]", "_", name), value, now, step)
+            for name, value in scalars.items()
+        ]
+        self._client.log_batch(self.id, metrics)
+
+    def finish(self, has_ended: bool) -> None:
+        self._client.set_terminated(self.id, "FINISHED" if has_ended else "KILLED")
+
+
+CLIENTS: dict[str, type[WandB | MLflow]] = {"wandb": WandB, "mlflow": MLflow}
+
+
+class Tracker:
+    """Runs a client in a thread, so that neither its errors nor its waits reach the training."""
+
+    def __init__(self, name: str, folder: RunFolder, config: Mapping[str, Any]) -> None:
+        self._name, self._has_ended = name, False
+        self._rows: queue.SimpleQueue[tuple[int, Scalars] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._send, args=(folder, config), daemon=True)
+        self._thread.start()
+
+    def log(self, step: int, scalars: Scalars) -> None:
+        self._rows.put((step, scalars))
+
+    def close(self, has_ended: bool) -> None:
+        self._has_ended = has_ended
+        self._rows.put(None)
+        self._thread.join(_LAST_WAIT_SECONDS)
+        if self._thread.is_alive():
+            logger.warning("%s does not answer, and may lack the run's last rows.", self._name)
+
+    def _send(self, folder: RunFolder, config: Mapping[str, Any]) -> None:
+        try:
+            id_file = folder.path / f"{self._name}_id.txt"
+            known_id = id_file.read_text().strip() if id_file.exists() else ""
+            client = CLIENTS[self._name](folder, config, known_id)
+            write_bytes(id_file, client.id.encode())
+            while row := self._rows.get():
+                client.log(*row)
+            client.finish(self._has_ended)
+        except Exception as error:  # each client has its own
+            remedy = f" Install cljax[{self._name}]." * isinstance(error, ImportError)
+            logger.warning(
+                "The run goes on without %s: %s.%s", self._name, first_line(error), remedy
+            )

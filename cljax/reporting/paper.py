@@ -1,0 +1,78 @@
+"""The table for a paper: methods down, and benchmarks and buffer sizes across."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from cljax.reporting.formats import Cell, Marked, Table
+from cljax.reporting.groups import Group, Section, Spread, bucket
+from cljax.reporting.published import POOLED, Published, published_for
+
+
+@dataclasses.dataclass(frozen=True)
+class _Column:
+    title: str
+    buffer: int | None
+    groups: dict[str, Group]  # by the name of their row
+
+
+def paper_table(sections: Sequence[Section]) -> Table:
+    columns = [column for section in sections for column in _columns(section)]
+    placed = [(name, group) for column in columns for name, group in column.groups.items()]
+    placed.sort(key=lambda pair: pair[1].place_of_method)
+    scores = [_ranked(column) for column in columns]
+    rows: list[list[Cell]] = []
+    sources: dict[str, None] = {}
+    for name in dict.fromkeys(name for name, _ in placed):
+        rows.append([name, *(each.get(name) for each in scores)])
+        figures = [_published(column.groups.get(name)) for column in columns]
+        if any(figures):
+            cells = [_marked(each.value, "published") if each else None for each in figures]
+            rows.append([f"{name}, published", *cells])
+            sources |= {each.source: None for each in figures if each}
+    note = (
+        "Mean ± sample standard deviation over seeds, in percent. In each column the best is bold "
+        "and the second underlined, leaving out joint training and published figures. A method "
+        "with no buffer stands under every size."
+    ) + (f" † Quoted from {'; '.join(sources)}." if sources else "")
+    header = ["Method", *(f"buffer {each.buffer}" if each.buffer else "" for each in columns)]
+    return Table("Final accuracy", header, rows, note, ["", *(each.title for each in columns)])
+
+
+def _columns(section: Section) -> list[_Column]:
+    """A row names its settings only if its method has several, so tuned runs share one row."""
+    alike = bucket(section.groups, lambda group: (group.method, group.buffer))
+    varied = {groups[0].method for groups in alike if len(groups) > 1}
+
+    def name(group: Group) -> str:
+        is_shown = group.method in varied and group.variant
+        return f"{group.method} ({group.variant})" if is_shown else group.method
+
+    return [
+        _Column(
+            section.title, size, {name(g): g for g in section.groups if g.buffer in (size, None)}
+        )
+        for size in section.buffers or [None]
+    ]
+
+
+def _ranked(column: _Column) -> dict[str, Marked]:
+    """Figures that print alike get the same mark."""
+    scores = {name: group.accuracy for name, group in column.groups.items()}
+    rivals = {k: round(v.mean, 2) for k, v in scores.items() if not column.groups[k].is_joint}
+    ranking = sorted(set(rivals.values()), reverse=True) if len(rivals) > 1 else []
+    marks = dict[float | None, str](zip(ranking, ("best", "second"), strict=False))
+    return {name: _marked(each, marks.get(rivals.get(name), "")) for name, each in scores.items()}
+
+
+def _published(group: Group | None) -> Published | None:
+    """A pooled figure is comparable where the tasks are of one size, and the two kinds agree."""
+    if group is None:
+        return None
+    pooled = group.spread(POOLED)
+    agree = pooled and abs(pooled.mean - group.accuracy.mean) < 1e-6
+    metrics = ("final_accuracy", POOLED) if agree else ("final_accuracy",)
+    return next((each for each in published_for(group.settings) if each.metric in metrics), None)
+
+
+def _marked(spread: Spread, mark: str) -> Marked:
+    return Marked(spread.mean, spread.deviation, mark)

@@ -1,0 +1,93 @@
+"""From a search on validation data to the runs on test data. No test score is read here."""
+
+import dataclasses
+import logging
+import os
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from cljax.errors import UserError
+from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import read_json, write_json
+from cljax.reporting.groups import bucket, is_of_problem
+from cljax.reporting.runs import SEARCH_FILE
+from cljax.reporting.settings import ROW_FIELDS, Settings, differing, key_of, settings_of
+from cljax.sweeps.definition import Sweep
+from cljax.sweeps.plan import Job, plan, with_sources
+
+_FRACTION, _LEAST_SEEDS = "data.validation_fraction", 3
+
+logger = logging.getLogger(__name__)
+
+
+def fresh_seeds(tuning: Sequence[Job], given: Sequence[int] = ()) -> tuple[int, ...]:
+    """By default those after the search's, as many as it has and at least three."""
+    used = {job.config.seed for job in tuning}
+    if again := sorted(used.intersection(given)):
+        raise UserError(f"Seed {again[0]} is used for tuning. Give others as the test seeds.")
+    return tuple(given or range(max(used) + 1, max(used) + 1 + max(len(used), _LEAST_SEEDS)))
+
+
+def searches(tuning: Sequence[Job]) -> list[list[Job]]:
+    """Returns the runs of each method on each problem. A buffer's size is no setting to choose."""
+
+    def of_search(job: Job) -> Any:
+        fields = _settings(job).items()
+        kept = {k: v for k, v in fields if k in ROW_FIELDS or is_of_problem(k)}
+        return kept, job.source is not None
+
+    return bucket(tuning, of_search)
+
+
+def sound(search: Sequence[Job]) -> list[list[Job]]:
+    """Returns the runs of each setting that has finished with all its seeds."""
+    return [jobs for jobs in bucket(search, _settings) if all(job.is_finished for job in jobs)]
+
+
+def chosen_runs(
+    sweep: Sweep, tuning: Sequence[Job], seeds: Sequence[int], workdir: os.PathLike[str] | str
+) -> list[Job]:
+    """Returns the test runs of the searches that have ended, and notes the search beside each."""
+    records: dict[str, dict[str, Any]] = {}
+    for search in searches(tuning):
+        if not all(job.is_finished or job.has_diverged for job in search):
+            logger.warning("No test yet for %s: its search has not ended.", search[0].name)
+            continue
+        settings = bucket(search, _settings)
+        if not (best := max(sound(search), key=_accuracy, default=None)):
+            continue
+        records[key_of(_settings(best[0]))] = {
+            "settings_tried": len(settings),
+            "fields": differing(_settings(jobs[0]) for jobs in settings),
+            "validation_seeds": [job.config.seed for job in best],
+            "validation_accuracy": _accuracy(best),
+        }
+    on_test = dataclasses.replace(
+        sweep,
+        blocks=tuple(dataclasses.replace(block, seeds=()) for block in sweep.blocks),
+        seeds=tuple(seeds),
+        tune=False,
+        fixed={**sweep.fixed, _FRACTION: 0.0},
+        grid={path: values for path, values in sweep.grid.items() if path != _FRACTION},
+    )
+    jobs = plan(on_test, workdir)
+    chosen = [job for job in jobs if key_of(_settings(job)) in records]
+    for job in chosen:
+        _note(job.folder, records[key_of(_settings(job))])
+    return with_sources(jobs, chosen)
+
+
+def _settings(job: Job) -> Settings:
+    """What a test run shares with the validation runs that chose it."""
+    settings = settings_of(job.config) | {_FRACTION: 0.0}
+    return settings | ({"model.init_from": _settings(job.source)} if job.source else {})
+
+
+def _accuracy(jobs: Sequence[Job]) -> float:
+    return statistics.fmean(read_json(job.folder.results)["final_accuracy"] for job in jobs)
+
+
+def _note(folder: RunFolder, record: dict[str, Any]) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    write_json(folder.path / SEARCH_FILE, record)

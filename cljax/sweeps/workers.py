@@ -1,0 +1,156 @@
+"""Trains a sweep's runs side by side, in processes that each have a GPU or a share of the cores."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+
+from cljax.errors import CljaxError, Interrupted, UserError
+from cljax.sweeps.plan import Job
+from cljax.sweeps.runner import Failure, GroupTrainer, ready_runs, record_failure, seed_groups
+from cljax.training.signals import stop_requests
+
+logger = logging.getLogger(__name__)
+
+Share = tuple[list[int], dict[str, str]]  # cores, and variables of the environment
+
+
+def shares(count: int) -> list[Share]:
+    """Divides the machine. Workers beyond its GPUs share them in turn."""
+    can_pin = hasattr(psutil.Process, "cpu_affinity")  # macOS cannot
+    cores = psutil.Process().cpu_affinity() if can_pin else []
+    gpus, found = _gpus(), []
+    if count > max(len(gpus), len(cores) or os.cpu_count() or 1):
+        raise UserError(f"--jobs is {count}, more than this machine's cores. Give fewer.")
+    for index in range(count):
+        variables = {"TQDM_DISABLE": "1"}  # several bars would overwrite each other
+        if gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+        if 0 < len(gpus) < count:
+            variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        found.append(
+            (cores[index * len(cores) // count : (index + 1) * len(cores) // count], variables)
+        )
+    return found
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return visible.replace(",", " ").split()
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    return [] if answer.returncode else answer.stdout.split()
+
+
+def run_side_by_side(
+    jobs: Sequence[Job],
+    train_group: GroupTrainer,
+    count: int,
+    prepare: Callable[[], None],
+    in_groups: bool = False,
+) -> list[Failure]:
+    """As `run_jobs`. A worker calls `prepare` first, and takes a run or, `in_groups`, its seeds."""
+    groups, failures = seed_groups(jobs), list[Failure]()
+    waiting = groups if in_groups else [[job] for group in groups for job in group]
+    workers = [_Worker(share, train_group, prepare) for share in shares(count)]
+    with stop_requests() as stop, _ending(workers):
+        while not stop.signal_number:
+            for worker in workers:
+                while not worker.group and (group := _take(waiting, workers)):
+                    worker.start(ready_runs(group, failures))
+            if not (busy := {worker.pipe: worker for worker in workers if worker.group}):
+                return failures
+            answered = wait(list(busy), timeout=0.2)
+            for pipe, worker in busy.items():
+                if pipe in answered and not stop.signal_number:
+                    failures += worker.result()
+                    logger.info("%d runs are yet to begin.", sum(map(len, waiting)))
+    name = signal.Signals(stop.signal_number).name
+    raise Interrupted(f"Stopped by {name}. The same command resumes the sweep.", stop.signal_number)
+
+
+def _take(waiting: list[list[Job]], workers: Sequence["_Worker"]) -> list[Job] | None:
+    """Removes the first group that waits for no other's backbone."""
+    to_come = {job for group in (*waiting, *(each.group for each in workers)) for job in group}
+    for index, group in enumerate(waiting):
+        if not any(job.source in to_come for job in group):
+            return waiting.pop(index)
+    return None
+
+
+@contextlib.contextmanager
+def _ending(workers: Sequence["_Worker"]) -> Iterator[None]:
+    """A worker that is training saves on SIGTERM."""
+    try:
+        yield
+    finally:
+        processes = [worker.process for worker in workers if worker.process]
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.join()
+
+
+class _Worker:
+    """Its process lives from run to run, and is replaced if it dies."""
+
+    pipe: Connection
+
+    def __init__(self, *arguments: Any) -> None:
+        self.group: list[Job] = []
+        self.process: multiprocessing.process.BaseProcess | None = None
+        self._arguments = arguments
+
+    def start(self, group: list[Job]) -> None:
+        if not (self.process and self.process.is_alive()):
+            context = multiprocessing.get_context("spawn")  # JAX does not survive a fork
+            self.pipe, theirs = context.Pipe()
+            self.process = context.Process(target=_work, args=(theirs, *self._arguments))
+            self.process.start()
+            theirs.close()
+        if group:
+            self.pipe.send(group)
+        self.group = group
+
+    def result(self) -> list[Failure]:
+        assert self.process
+        group, self.group = self.group, []
+        try:
+            answer = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            error = CljaxError(
+                f"Its worker ended with code {self.process.exitcode}. If memory ran out, give "
+                "fewer --jobs."
+            )
+            return [record_failure(job, error) for job in group if not job.is_finished]
+        if isinstance(answer, Interrupted):
+            raise answer
+        return answer
+
+
+def _work(
+    pipe: Connection, share: Share, train_group: GroupTrainer, prepare: Callable[[], None]
+) -> None:
+    cores, variables = share
+    os.environ.update(variables)
+    if cores:
+        psutil.Process().cpu_affinity(cores)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs, the parent answers Ctrl-C
+    prepare()
+    with contextlib.suppress(EOFError, ConnectionError):  # then the parent is gone
+        try:
+            while True:
+                pipe.send(list(train_group(pipe.recv())))
+        except Interrupted as error:
+            pipe.send(error)
