@@ -14,7 +14,7 @@ from support import tiny_config
 import cljax
 from cljax.errors import Interrupted
 from cljax.experiment import trackers
-from cljax.experiment.experiment import build_experiment
+from cljax.experiment.preparing import prepare
 from cljax.experiment.run_folder import RunFolder
 from cljax.experiment.stored_record import StoredRecord
 
@@ -117,7 +117,7 @@ def test_a_missing_failing_or_silent_client_does_not_stop_a_run(
 @pytest.mark.parametrize(("host", "clients"), [(0, 1), (1, 0)])
 def test_only_host_0_logs(host, clients, digits, tmp_path, monkeypatch, warnings):
     started = []
-    experiment = build_experiment(tiny_config("er", digits, {"run.trackers": "mlflow"}))
+    experiment = prepare(tiny_config("er", digits, {"run.trackers": "mlflow"}), RunFolder(tmp_path))
     monkeypatch.setitem(trackers.CLIENTS, "mlflow", lambda *_: started.append(host))
     monkeypatch.setattr(jax, "process_index", lambda: host)
     with StoredRecord(experiment, RunFolder(tmp_path)).tracking():
