@@ -6,7 +6,7 @@ INSTALL ?= $(BIN)/python -m pip install
 INSTALLED := .venv/installed-$(EXTRAS)
 PEERS := .venv-peers
 
-.PHONY: install run test lint bench
+.PHONY: install run test lint docs bench
 
 install: $(INSTALLED)
 
@@ -27,6 +27,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/mkdocs build --strict
+
+# Refills the reference and the tables of figures, and builds the site into build/site.
+docs: install
+	$(BIN)/python -m tools.docs
+	$(BIN)/mkdocs build --strict
 
 $(PEERS)/installed: benchmarks/speed/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS)

@@ -6,12 +6,15 @@ from typing import Any
 from cljax.analysis.catalog import ANALYSES
 from cljax.config.benchmarks import BENCHMARKS
 from cljax.config.catalog import METHODS
+from cljax.reporting.measured import measurements, shown
 from cljax.reporting.tables import table
 from cljax.sweeps.definition import load_sweep, shipped_names
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("list", help="show the methods, benchmarks, analyses and sweeps")
+    parser = commands.add_parser(
+        "list", help="show the methods, benchmarks, analyses, sweeps and what configs reach"
+    )
     parser.set_defaults(command=_list)
 
 
@@ -26,3 +29,15 @@ def _list(arguments: argparse.Namespace) -> None:
     for heading, entries in catalogs.items():
         rows += [["", ""], [heading, ""], *([f"  {k}", v.summary] for k, v in entries.items())]
     print(table(rows[1:], text_columns=2))
+    print(f"\n{table(_expected())}\ndocs/results.md has the hardware, and further figures.")
+
+
+def _expected() -> list[list[str]]:
+    columns, rows = ("Accuracy", "Bytes", "Time"), []
+    for each in measurements().values():
+        for name, values in each.rows.items():
+            method, _, benchmark = name.partition(":")
+            if method in METHODS and benchmark in BENCHMARKS and not each.fields:
+                rows.append([f"  {name}", *(shown(key, values.get(key, "")) for key in columns)])
+    rows.sort(key=lambda row: row[0].split(":")[::-1])
+    return [["What to expect", *columns], *rows]

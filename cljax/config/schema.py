@@ -86,83 +86,160 @@ def _is_network(name: str) -> bool:
     return name in ("mlp", "convnet", "resnet18", "vit") or ":" in name
 
 
+# The `run` section says how to compute, not what, so a resumed run may change it.
+# A comment that begins with `#:` goes into the manual.
 _FIRST_FIELDS: dict[str, Field] = {
+    #: The preset that the config came from. Choose it with `:BENCHMARK`; overriding the field loads
+    #: no preset.
     "benchmark": text("sample"),
+    #: Decides the initial weights, shuffles, augmentations, replay, and the tasks' angles or
+    #: permutations.
     "seed": whole(0, least=0),
+    #: A data set's name, `tfds:NAME`, or a path.
     "data.source": text("mnist_sample"),
+    #: Another source to take the test images from.
     "data.test_source": text(),
+    #: The share of each class held out when there is no test split.
     "data.test_fraction": fraction(0.2),
+    #: Above 0, holds out this share of the training images and scores on it, not on the test
+    #: images.
     "data.validation_fraction": fraction(0.0),
+    #: Scales and centre-crops to this side. 0 keeps the size if all images share one of at most
+    #: 224, and otherwise takes at most 64.
     "data.image_size": whole(0, least=0, most=1024),
+    #: 0 takes 3 if any image is in colour.
     "data.channels": choice(0, 1, 3),
+    #: A text file with the classes to use, one a line, or `imagenet100` for the bundled list.
     "data.class_list": text(),
+    #: Warns of unreadable images and goes on without them.
     "data.skip_unreadable": switch(False),
+    #: How the data is cut into tasks.
     "scenario.kind": choice("split", "rotated", "permuted", "mnist360", "domains", "blurry"),
+    #: The number of tasks. `domains` has one for each domain instead.
     "scenario.num_tasks": whole(5, most=10_000),
+    #: For `split` and `blurry`: each task's number of classes. Empty divides them evenly.
     "scenario.classes_per_task": sizes(),
+    #: For `split` and `blurry`: the classes in order; may be a subset.
     "scenario.class_order": Field((), tuple, "class names or indices, such as (3,1,0,2)"),
+    #: Draws the class order from `seed`.
     "scenario.shuffle_classes": switch(False),
+    #: The network. `convnet` is OWM's.
     "model.name": Field(
         "mlp", str, "one of mlp, convnet, resnet18, vit, or file.py:Module", _is_network
     ),
+    #: A pretrained backbone to start from, in place of `model.name`.
     "model.pretrained": text(),
+    #: The folder of a finished run, such as one of `simclr`, whose backbone to start from.
     "model.init_from": text(),
+    #: The dense layers' widths, for `mlp` and `convnet`.
     "model.hidden": sizes(100, 100),
+    #: For `convnet`: each block's channels.
     "model.channels": sizes(64, 128, 256),
+    #: For `convnet`: the kernels' side.
     "model.kernel_size": choice(2, 1, 3),
+    #: For `convnet`: the rate in each block.
     "model.dropout": fraction(0.2),
+    #: For `resnet18`, the first level's channels; for `vit`, the tokens' width.
     "model.width": whole(64, most=1024),
+    #: Biases in `mlp`, `convnet` and the class head.
     "model.use_bias": switch(True),
+    #: Standardises each channel by the first task's statistics. Otherwise pixels lie in [0, 1].
     "model.standardize": switch(False),
+    #: For the layers' arithmetic. Parameters stay `float32`.
     "model.dtype": choice("float32", "bfloat16"),
+    #: Passes over each task; may be a fraction.
     "train.epochs": positive(1.0),
+    #: New images in a step, over all devices. Replayed ones come on top.
     "train.batch_size": whole(32, most=65_536),
+    #: Unless set, SGD's follows the benchmark, the base method and the buffer's size, and Adam's is
+    #: 1e-3.
     "train.learning_rate": positive(None),
+    #: A 4-pixel padded crop and a flip in supervised training.
     "train.augment": switch(False),
+    #: Above 0, ends each stage of each task after this many steps.
     "train.max_steps": whole(0, least=0),
+    #: A built-in method, or `file.py:function` for your own.
     "method.name": text("er"),
-    # The `run` section says how to compute, not what, so a resumed run may change it.
+    #: The time between checkpoints within a task.
     "run.checkpoint_seconds": weight(300.0),
+    #: The steps averaged in one row of `metrics.jsonl`.
     "run.log_steps": whole(200, most=100_000),
+    #: Images scored at once.
     "run.eval_batch_size": whole(200, most=65_536),
+    #: Data up to this size stays in memory and on the devices. Larger data is streamed.
     "run.resident_mb": whole(512, least=0),
+    #: Keeps the state after each task, for Grad-CAM.
     "run.keep_tasks": switch(False),
+    #: Writes a trace of each stage; `--profile` sets it.
     "run.profile": switch(False),
+    #: How many devices to use; 0 for all.
     "run.devices": whole(0, least=0),
 }
 # New fields go here. At its default, one counts in no digest, so that runs keep their folders.
 LATER_FIELDS: dict[str, Field] = {
+    #: A digest of your own method's and network's files, so that an edit makes another run.
     "code": text(),
+    #: Which folder names the class: `top`, `leaf` or the whole `path`. `auto` takes a table in the
+    #: folder, or else `top`.
     "data.classes": choice("auto", "top", "leaf", "path"),
+    #: A table's column of images, by name or by number from 1.
     "data.path_column": text(),
+    #: Its column of labels, likewise.
     "data.label_column": text(),
+    #: A text file of names for labels that are numbers.
     "data.class_names": text(),
+    #: Of text files and folder names that are not Unicode, such as `mac_roman`.
     "data.encoding": text(),
+    #: Black and white in deep images, such as `0,4095`. Empty measures them.
     "data.value_range": Field(
         (), tuple, "two numbers, such as (0,4095)", lambda ends: {*map(type, ends)} <= {int, float}
     ),
+    #: For `resnet18`: `cifar` is a 3×3 convolution, and `imagenet` a 7×7 one at stride 2 with a
+    #: max-pool.
     "model.stem": choice("cifar", "imagenet"),
+    #: Layers that do not train, such as `backbone`.
     "model.frozen": Field((), tuple, "names of layers, such as (backbone,)", _are_texts),
+    #: Some methods' presets have `adam`.
     "train.optimizer": choice("sgd", "adam", "adamw"),
+    #: For `sgd`.
     "train.momentum": fraction(0.0),
+    #: Added to the gradient, as in PyTorch; for `adamw`, to the update.
     "train.weight_decay": weight(0.0),
+    #: `cosine` goes down to 0. A schedule starts anew with each task.
     "train.schedule": choice("constant", "cosine", "steps"),
+    #: For `steps`: the epochs after which the rate falls to a tenth.
     "train.milestones": sizes(),
+    #: The rate rises linearly over these.
     "train.warmup_epochs": weight(0.0),
+    #: Above 0, the first task's own budget.
     "train.first_epochs": weight(0.0),
+    #: From 0 up, draws the class order from this number, whatever `seed` is.
     "scenario.order_seed": whole(-1, least=-1),
+    #: Above 0, the most training images of a class in each task after the first.
     "scenario.shots": whole(0, least=0),
+    #: For `blurry`: the share of each class's training images that goes to other tasks.
     "scenario.blur": fraction(0.1),
+    #: For `domains`: their names, in order; may be a subset.
     "scenario.domain_order": Field((), tuple, "names of domains, such as (amazon,dslr)"),
+    #: Above 0, also scores after every so many batches of the tasks, for `anytime_accuracy`.
     "run.eval_steps": whole(0, least=0),
+    #: Above 0, only so many training images of each class.
     "data.train_per_class": whole(0, least=0),
+    #: The same for the images that are scored.
     "data.test_per_class": whole(0, least=0),
+    #: For `vit`: the number of blocks.
     "model.depth": whole(6, most=64),
+    #: For `vit`: each block's attention heads.
     "model.heads": whole(2, most=64),
+    #: For `vit`: a patch's side.
     "model.patch_size": whole(4, most=64),
+    #: Above 0, a ViT trains only through low-rank products of this rank.
     "model.lora_rank": whole(0, least=0, most=1024),
+    #: Above 0, the network itself scales its images to this side, with no crop.
     "model.input_size": whole(0, least=0, most=1024),
+    #: Leaves out a pretrained backbone's normalisation.
     "model.raw_inputs": switch(False),
+    #: The services that also get the metrics.
     "run.trackers": Field(
         (),
         tuple,

@@ -33,6 +33,12 @@ def cls_er(
 
     At step t, each average moves max(1/(t + 1), 1 − decay) of the way to the network, with its rate
     as the probability. The stable one predicts.
+
+    Args:
+      consistency_weight: λ.
+      average_decay: of both averages.
+      plastic_rate: of the average that follows closely.
+      stable_rate: of the other.
     """
     rates = {"plastic": plastic_rate, "stable": stable_rate}
 

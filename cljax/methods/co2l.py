@@ -40,6 +40,15 @@ def co2l(
 
     Only the task's own images are anchors. The classifier sees the task and the buffer, with all
     classes weighed alike. Views keep at least `least_area`, and are flipped if the setup augments.
+
+    Args:
+      temperature: of SupCon.
+      student_temperature: of the network's side of the distillation.
+      teacher_temperature: of the teacher's side.
+      distillation_weight: λ.
+      least_area: the smallest crop's share of an image.
+      classifier_epochs: of the linear classifier, which is trained anew after each task.
+      classifier_learning_rate: of its Adam.
     """
     setup.require_boundaries("Co2L")
     setup = with_projection_head(setup)

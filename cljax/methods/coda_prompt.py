@@ -40,6 +40,11 @@ def coda_prompt(
     """In each of the first five blocks, prefix = Σ cos(q ⊙ A, K)·P over the components so far.
 
     A task's components start orthonormal to the earlier ones, which no longer train.
+
+    Args:
+      tasks: the most tasks that get components of their own.
+      task_components: the components of each task.
+      prompt_length: a prefix's keys, and its values.
     """
     vit, count = setup.require_vit("CODA-Prompt"), tasks * task_components
     if count > vit.width:

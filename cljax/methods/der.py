@@ -23,7 +23,11 @@ def der(
     replay_batch_size: BatchSize = 32,
     logit_weight: Weight = 1.0,
 ) -> Supervised:
-    """CE(batch) + α·mean (z′ − h(x′))², with z′ the logits that x′ had when it was stored."""
+    """CE(batch) + α·mean (z′ − h(x′))², with z′ the logits that x′ had when it was stored.
+
+    Args:
+      logit_weight: α.
+    """
     return derpp(setup, buffer_size, replay_batch_size, logit_weight, label_weight=0.0)
 
 
@@ -37,7 +41,12 @@ def derpp(
     logit_weight: Weight = 1.0,
     label_weight: Weight = 0.5,
 ) -> Supervised:
-    """DER's loss + β·CE(a second replay batch), with α `logit_weight` and β `label_weight`."""
+    """DER's loss + β·CE(a second replay batch), with α `logit_weight` and β `label_weight`.
+
+    Args:
+      logit_weight: α.
+      label_weight: β.
+    """
     rule = replay_rule(
         setup,
         buffer_size,

@@ -40,6 +40,11 @@ def dualprompt(
         L = CE within the task − pull·cos(q, the task's key)
 
     A task's prefixes start from the last task's. At test time the query q takes the nearest key's.
+
+    Args:
+      tasks: the most tasks that get prefixes of their own.
+      prompt_length: a prefix's keys, and its values.
+      pull: draws a task's key to its queries.
     """
     vit = setup.require_vit("DualPrompt")
     blocks = min(vit.depth, PROMPTED_BLOCKS)

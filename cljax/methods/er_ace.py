@@ -33,6 +33,10 @@ def er_ace(
 
     New images then never push down the logit of an old, absent class. With `unseen_classes`, those
     yet to come stay in both softmaxes. A `cosine_scale` above 0 makes the logits scaled cosines.
+
+    Args:
+      cosine_scale: 0 gives linear logits.
+      unseen_classes: as in its authors' code.
     """
     if cosine_scale:
         head = {"class": CosineHead(setup.num_classes, cosine_scale)}

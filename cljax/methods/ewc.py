@@ -18,6 +18,9 @@ def ewc(setup: Setup, ewc_lambda: Weight = 0.7) -> Supervised:
 
     Up to a constant, that is one penalty with F = Σ F_t and θ* = Σ F_t·θ_t / F, so neither the
     memory nor the time grows with the tasks.
+
+    Args:
+      ewc_lambda: λ in λ·Σ F·(θ − θ*)².
     """
     setup.require_boundaries("EWC")
 

@@ -27,6 +27,11 @@ def fecam(
 
     R is the correlation matrix of Σ + diagonal·mean(Σᵢᵢ)·I + off_diagonal·mean(Σᵢⱼ)·(11ᵀ − I). The
     defaults are the paper's for a ViT; for a ResNet it has `off_diagonal` 1 and `power` 0.5.
+
+    Args:
+      diagonal: the shrinkage of the variances.
+      off_diagonal: that of the covariances.
+      power: of Tukey's transformation.
     """
     setup = setup.with_frozen_backbone()
     size = feature_size(setup)

@@ -37,6 +37,10 @@ def fetril(
     """Trains the backbone on the first task only, and a linear classifier anew after each task.
 
     An old class is stood in for by a new class's features, moved to the old class's mean.
+
+    Args:
+      classifier_epochs: of the linear classifier, which is trained anew after each task.
+      classifier_learning_rate: of its Adam.
     """
     setup.require_new_classes("FeTrIL")
     if setup.is_pretrained:

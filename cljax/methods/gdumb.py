@@ -41,6 +41,9 @@ def gdumb(
     """Reads each task once, then starts over and trains on the buffer for the setup's epochs.
 
     `cutmix` is the probability that a batch is mixed with itself, shifted by one image.
+
+    Args:
+      cutmix: the share of batches that are mixed.
     """
     setup.require_boundaries("GDumb")
     optimizer = setup.replace(schedule=setup.schedule or _restarts).optimizer_for("buffer", _sgd)

@@ -42,6 +42,9 @@ def icarl(
     each class keeps its first buffer_size / classes exemplars. New ones are herded from a uniform
     sample of `candidates` images of the task, or of `buffer_size` if that is more. A class that
     gets no exemplar keeps its last mean, or that of all its images.
+
+    Args:
+      candidates: the uniform sample of a task that exemplars are herded from.
     """
     setup.require_new_classes("iCaRL")
     pool_size = max(candidates, buffer_size)

@@ -38,6 +38,12 @@ def l2p(
     """Prepends the `chosen` prompts whose keys are nearest the query q. Their mean is classified.
 
     L = CE within the task − pull·Σ cos(q, chosen key)
+
+    Args:
+      pool_size: the number of prompts.
+      chosen: those that an image takes.
+      prompt_length: the tokens of each.
+      pull: draws the chosen keys to the query.
     """
     width = setup.require_vit("L2P").width
     if chosen > pool_size:

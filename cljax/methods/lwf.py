@@ -16,7 +16,12 @@ from cljax.steps.teacher import Teacher, renew_teacher
 def lwf(
     setup: Setup, distillation_weight: Weight = 1.0, distillation_temperature: Positive = 2.0
 ) -> Supervised:
-    """CE among the task's classes + λ·(distillation of the old classes' outputs on new images)."""
+    """CE among the task's classes + λ·(distillation of the old classes' outputs on new images).
+
+    Args:
+      distillation_weight: λ.
+      distillation_temperature: divides both sides' logits.
+    """
     setup.require_boundaries("LwF")
 
     def init_memory(params: PyTree) -> dict[str, PyTree]:

@@ -32,6 +32,9 @@ def mir(
     """ER, on those of `candidates` stored images with the largest ℓ(θ′) − ℓ(θ).
 
     θ′ is the optimiser's step on the batch alone, which is then thrown away.
+
+    Args:
+      candidates: the stored images that the replayed ones are chosen from.
     """
     if candidates < replay_batch_size:
         raise UserError(

@@ -15,6 +15,10 @@ def oewc(setup: Setup, ewc_lambda: Weight = 0.7, ewc_decay: Share = 1.0) -> Supe
     """Adds λ·Σ F·(θ − θ*)² to the loss.
 
     After a task, θ* ← θ and F ← decay·F + mean_x p(y|x)·(∇ log p(y|x))².
+
+    Args:
+      ewc_lambda: λ in λ·Σ F·(θ − θ*)².
+      ewc_decay: the factor on the old F at each task's end.
     """
     setup.require_boundaries("oEWC")
 

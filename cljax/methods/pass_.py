@@ -33,6 +33,11 @@ def pass_(
 
     Each image is shown in all four turns, with Adam. The noise is Gaussian, and its variance r² is
     the mean within-class variance of the first task's features.
+
+    Args:
+      temperature: divides the logits.
+      prototype_weight: λ.
+      distillation_weight: γ.
     """
     setup.require_new_classes("PASS")
     setup.require_square("PASS")

@@ -39,6 +39,10 @@ def randumb(
 
     γ is 1/(values in an image · their variance in the first task). With `mirror`, each training
     image also counts mirrored.
+
+    Args:
+      features: D. It keeps 2·D² + 4·D·(values in an image) bytes.
+      mirror: suits photos, but not digits.
     """
     values, classes = math.prod(setup.image_shape), setup.num_classes
     if values * features > _MOST_VALUES:

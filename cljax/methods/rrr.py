@@ -57,7 +57,11 @@ def rrr(
     buffer_update: BufferUpdate = "task_end",
     saliency_weight: Weight = 1.0,
 ) -> Supervised:
-    """ER's loss + λ·mean |a replayed image's saliency − the one at the end of its own task|."""
+    """ER's loss + λ·mean |a replayed image's saliency − the one at the end of its own task|.
+
+    Args:
+      saliency_weight: λ.
+    """
     setup.require_boundaries("RRR")
 
     def blank_row() -> dict[str, jax.Array]:

@@ -46,6 +46,11 @@ def scr(
 
     After a task it passes once over the buffer, with steps `review_rate` times as long. Views keep
     at least `least_area`, and are flipped if the setup augments.
+
+    Args:
+      temperature: of SupCon.
+      least_area: the smallest crop's share of an image.
+      review_rate: 0 drops that pass.
     """
     setup = setup.replace(network=with_heads(setup.network, projection=HiddenLayerHead(128)))
     rule = replay_rule(setup, buffer_size, replay_batch_size)

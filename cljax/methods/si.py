@@ -18,6 +18,10 @@ def si(setup: Setup, si_c: Weight = 1.0, si_xi: Positive = 1.0) -> Supervised:
 
     Every step Δθ adds −g·Δθ to ω, which under plain SGD is rate·g².
     After a task, Ω += max(ω, 0) / ((θ − θ*)² + ξ), ω ← 0 and θ* ← θ.
+
+    Args:
+      si_c: c in c·Σ Ω·(θ − θ*)².
+      si_xi: ξ in Ω += ω / ((θ − θ*)² + ξ).
     """
     setup.require_boundaries("SI")
 

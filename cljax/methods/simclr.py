@@ -18,7 +18,13 @@ def simclr(
     classifier_epochs: Positive = 2.0,
     classifier_learning_rate: Positive = 0.03,
 ) -> Method:
-    """Trains on all tasks at once without labels, with Adam. A linear probe gives the score."""
+    """Trains on all tasks at once without labels, with Adam. A linear probe gives the score.
+
+    Args:
+      temperature: of the contrastive loss.
+      classifier_epochs: of the linear classifier, which is trained anew after each task.
+      classifier_learning_rate: of its Adam.
+    """
     setup = with_projection_head(setup)
     optimizer = setup.optimizer_for("contrastive", optax.adam)
     classifier = LinearClassifier(setup, classifier_learning_rate)

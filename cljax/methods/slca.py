@@ -50,6 +50,12 @@ def slca(
 
     After each task but the first, a copy of the head learns from samples of each class's Gaussian,
     on CE(logits / (temperature·`logit_norms`)). Only that copy predicts.
+
+    Args:
+      backbone_rate: the factor on the backbone's steps.
+      alignment_epochs: over the samples.
+      alignment_rate: the learning rate there.
+      temperature: of the normalised logits.
     """
     setup.require_new_classes("SLCA")
     classes, size = setup.num_classes, feature_size(setup)

@@ -1,0 +1,44 @@
+site_name: cljax
+site_dir: build/site
+strict: true
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+hooks:
+  - tools/mkdocs_hooks.py
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - cljax: index.md
+  - Your images:
+      - From photos to a deployed file: your-images.md
+      - Image files: image-files.md
+  - Research:
+      - Your network and arrays: fit.md
+      - Configs and runs: configs.md
+      - Benchmarks and data: data.md
+      - Your own method: own-method.md
+      - Sweeps: sweeps.md
+      - Reports: reports.md
+      - Analyses: analyses.md
+  - Methods:
+      - Overview: methods.md
+      - TARC: tarc.md
+      - OWM and S²C²IL: s2c2il.md
+      - The analytic head: analytic.md
+      - Pretrained backbones: pretrained.md
+  - Figures:
+      - Results: results.md
+      - Speed: speed.md
+  - Large runs:
+      - Scaling: scaling.md
+      - Launching: launch.md
+      - Faults: faults.md
+  - Reference:
+      - Methods: reference/methods.md
+      - Config fields: reference/fields.md
+      - Python: reference/python.md
+  - Contributing: architecture.md

@@ -1,0 +1,76 @@
+import re
+
+import pytest
+from reporting.written_runs import write_run
+
+from cljax.cli import main
+from cljax.reporting.measured import Measurement, measurements
+from tools import docs, record, tables
+
+PAGE = """Text.
+
+<!-- measured: a -->
+
+| Config | Accuracy | Published |
+| --- | --- | --- |
+| `er:rot_mnist` | 99.00 | 85.18 |
+
+More text.
+"""
+
+
+def test_the_tables_and_the_reference_are_those_of_the_files_and_the_code():
+    for path, text in docs.current_texts().items():
+        assert path.read_text("utf-8") == text, f"{path.name} differs. Run: make docs"
+
+
+def test_every_table_of_figures_has_a_file_and_every_file_a_table():
+    used = []
+    for path in docs.written_pages():
+        page = path.read_text("utf-8")
+        found = [each for each in tables.TABLE.finditer(page) if each["kind"] == "measured"]
+        used += [name for each in found for name in each["names"].split()]
+        if path.name in ("README.md", "results.md"):
+            assert not re.search(r"^\|.*\d\.\d", tables.TABLE.sub("", page), re.MULTILINE)
+    assert {*used, "sample"} == measurements().keys()
+    assert all(each.command and each.commit and each.hardware for each in measurements().values())
+
+
+def test_the_config_files_quote_the_samples_figures():
+    rows = measurements()["sample"].rows
+    for name, values in rows.items():
+        text = (docs.ROOT / "configs" / f"{name.removesuffix(':sample')}.py").read_text("utf-8")
+        assert f"ends at {values['Accuracy']}%" in text
+    assert len(rows) > 20
+
+
+def test_a_cell_that_differs_from_its_file_is_rewritten_and_an_unknown_row_refused():
+    files = {"a": Measurement("cljax x", "abc", "a CPU", {"er:rot_mnist": {"Accuracy": [1, 3]}})}
+    right = tables.filled(PAGE, files)
+    assert "| `er:rot_mnist` | 2.00 ± 1.41 | 85.18 |\n\n<sub>`cljax x`, on a CPU, at abc." in right
+    assert tables.filled(right, files) == right and right.endswith("</sub>\n\nMore text.\n")
+    with pytest.raises(ValueError, match="sgd:rot_mnist"):
+        tables.filled(PAGE.replace("`er", "`sgd"), files)
+
+
+def test_runs_are_recorded_under_their_configs(tmp_path, monkeypatch):
+    for seed, size in [(0, 200), (1, 200), (0, 500)]:
+        fields = {"method.buffer_size": size, "train.epochs": 3}
+        write_run(tmp_path / f"{seed}-{size}", final=size / 10 + seed, seed=seed, fields=fields)
+    found = record.measurement_of(tmp_path, "cljax x", "abc", "a CPU")
+    assert found.fields == "train.epochs=3"
+    accuracies = {name: values["Accuracy"] for name, values in found.rows.items()}
+    assert accuracies == {"er:rot_mnist": [20, 21], "er:rot_mnist, buffer_size=500": [50]}
+    monkeypatch.setattr(record, "FOLDER", tmp_path)
+    monkeypatch.setattr("cljax.reporting.measured.FOLDER", tmp_path)
+    record.write("a", found)
+    assert measurements() == {"a": found}
+
+
+def test_list_shows_what_to_expect_as_the_manual_does(capsys):
+    assert main(["list"]) == 0
+    [line] = re.findall(r"analytic:cifar10_online .*", capsys.readouterr().out)
+    [row] = re.findall(
+        r".*`analytic:cifar10_online`.*\|", (docs.ROOT / "README.md").read_text("utf-8")
+    )
+    assert set(re.split(r"  +", line)[1:]) <= set(tables.cells(row))
