@@ -1,5 +1,6 @@
 """The vision transformer (Dosovitskiy et al., 2021), also in DINOv2's form, with timm's names."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -13,10 +14,14 @@ from cljax.models.positions import resized_positions
 
 _small_normal = nn.initializers.normal(0.02)
 _ADAPTER_SCALE = _ADAPTER_DROPOUT = 0.1
+# XLA uses a CPU's bfloat16 units only for a product whose result is float32.
+_dot = functools.partial(jax.lax.dot_general, preferred_element_type=jnp.float32)
+_matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 
 def _dense(inputs: jax.Array, width: int, name: str, **options: Any) -> jax.Array:
-    return nn.Dense(width, dtype=inputs.dtype, name=name, **options)(inputs)
+    layer = nn.Dense(width, dtype=inputs.dtype, dot_general=_dot, name=name, **options)
+    return layer(inputs).astype(inputs.dtype)
 
 
 def new_adapter(key: jax.Array, width: int, hidden: int) -> dict[str, jax.Array]:
@@ -46,7 +51,8 @@ class Block(nn.Module):
         width = tokens.shape[-1]
         attended = self._attend(self._norm(tokens, "norm1"), kept, prefix)
         tokens = tokens[:, :kept] + self._scaled(_dense(attended, width, "proj"), "ls1")
-        hidden = nn.gelu(_dense(self._norm(tokens, "norm2"), self.hidden, "fc1"), approximate=False)
+        hidden = _dense(self._norm(tokens, "norm2"), self.hidden, "fc1").astype(jnp.float32)
+        hidden = nn.gelu(hidden, approximate=False).astype(tokens.dtype)
         branch = self._scaled(_dense(hidden, width, "fc2"), "ls2")
         if adapter is not None:
             adapter = jax.tree.map(lambda x: x.astype(tokens.dtype), adapter)
@@ -72,8 +78,9 @@ class Block(nn.Module):
             each.reshape(size, -1, self.heads, width // self.heads).swapaxes(1, 2)
             for each in (queries[:, :kept] * (width // self.heads) ** -0.5, keys, values)
         )
-        weights = nn.softmax((queries @ keys.swapaxes(2, 3)).astype(jnp.float32))
-        return (weights.astype(values.dtype) @ values).swapaxes(1, 2).reshape(size, -1, width)
+        weights = nn.softmax(_matmul(queries, keys.swapaxes(2, 3))).astype(values.dtype)
+        attended = _matmul(weights, values).astype(values.dtype)
+        return attended.swapaxes(1, 2).reshape(size, -1, width)
 
     @nn.nowrap
     def _norm(self, tokens: jax.Array, name: str) -> jax.Array:
