@@ -27,7 +27,8 @@ from cljax.training.options import Options
 from cljax.training.programs import Programs
 from cljax.training.stopwatch import Stopwatch
 
-# Blowing thumbnails up to a backbone's full size costs three times as much and adds no detail.
+# Blowing thumbnails up to a ResNet's full size costs three times as much and adds no detail. A ViT
+# does need all its patches: DINOv2 loses over ten points on CIFAR-100 with a third of them.
 _SIDE_FOR_SMALL_IMAGES = 128
 _WEIGHTS = ("params", "batch_stats")
 
@@ -44,17 +45,14 @@ def wanted_format(config: ConfigDict, folder: RunFolder | None = None) -> ImageF
     if config.model.input_size:
         return ImageFormat(side, side, 3, value_range=value_range)
     card = read_card(config.model.pretrained)
-    whole_patches = _SIDE_FOR_SMALL_IMAGES - _SIDE_FOR_SMALL_IMAGES % card.options.get(
-        "patch_size", 1
-    )
-    side_for_small = 0 if side else min(whole_patches, card.side)
+    side_for_small = 0 if side or "patch_size" in card.options else _SIDE_FOR_SMALL_IMAGES
     side = side or card.side
     return ImageFormat(
         side,
         side,
         3,
         card.crop,
-        side_for_small,
+        min(side_for_small, card.side),
         card.interpolation,
         value_range,
         framing=card.framing,
