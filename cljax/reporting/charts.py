@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from cljax.reporting.font import plain_family
 from cljax.reporting.formats import printable
 from cljax.reporting.looks import Look
 
@@ -63,7 +64,7 @@ def charts_of(chart: Chart) -> list[Chart]:
 
 @contextlib.contextmanager
 def style() -> Iterator[None]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(_STYLE | {"font.family": plain_family()}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # a name in another script
         yield
 
