@@ -14,7 +14,6 @@ from cljax.training.devices import to_host
 _VERSION = 1  # raise it whenever the same weights and pixels would give other features
 # A CPU gains nothing from more at once, and a single photo should not wait for padding.
 _CPU_PIXELS, _CPU_IMAGES = 2**16, 32
-_ROUNDED_CPU_PIXELS = 2**19  # in bfloat16 each call first rounds all the weights
 
 
 class Cache(Protocol):
@@ -30,8 +29,7 @@ def steady_batch_size(setup: Setup, wanted: int) -> int:
     if jax.default_backend() != "cpu":
         return wanted
     pixels = setup.network.side**2 or setup.image_shape[0] * setup.image_shape[1]
-    most = _CPU_PIXELS if setup.network.dtype == np.float32 else _ROUNDED_CPU_PIXELS
-    return min(max(most // pixels, 1), _CPU_IMAGES)
+    return min(max(_CPU_PIXELS // pixels, 1), _CPU_IMAGES)
 
 
 def pixel_digests(images: np.ndarray) -> list[bytes]:
