@@ -70,6 +70,8 @@ def choose_head(
 
     The candidates are fitted without those rows. As in Platt scaling, n rows can vouch for a
     confidence of (n + 1)/(n + 2) at most, so a few lucky ones do not make the model certain.
+    That smoothing would count against a head for being sure that far classes are wrong, so each
+    head's best settings meet on their plain likelihood.
     """
     features, labels, mask = held_out.rows(statistics.counts, most)
     rest = statistics.add(features, labels, mask, sign=-1)
@@ -86,7 +88,7 @@ def choose_head(
 
         def loss_at(temperature: jax.Array) -> jax.Array:
             log_probabilities = jax.nn.log_softmax(jnp.where(present, scores / temperature, -1e9))
-            return -row_weights @ (targets * log_probabilities).sum(axis=1)
+            return -(jnp.stack([targets, is_label]) * log_probabilities).sum(axis=2) @ row_weights
 
         return jax.lax.map(loss_at, temperatures)
 
@@ -98,7 +100,10 @@ def choose_head(
     indices, strengths = map(jnp.array, zip(*pairs, strict=True))
     # A ridge too small for float32 gives NaN, and loses.
     losses = jnp.nan_to_num(jax.lax.map(losses_at, (indices, strengths)), nan=jnp.inf)
-    best = jnp.array(jnp.unravel_index(losses.argmin(), losses.shape))
+    smoothed, plain = jnp.moveaxis(losses, 2, 0)
+    own = jnp.where((indices == jnp.arange(len(heads))[:, None])[..., None], smoothed, jnp.inf)
+    finalists = own.reshape(len(heads), -1).argmin(axis=1)
+    best = jnp.array(jnp.unravel_index(finalists[plain.ravel()[finalists].argmin()], plain.shape))
     middle = jnp.array([(indices == 0).sum() // 2, len(temperatures) // 2])
     row, column = jnp.where(mask.any() & (present.sum() > 1), best, middle)
     return Choice(indices[row], strengths[row], temperatures[column])

@@ -63,6 +63,7 @@ _PRESETS = {
         "method.held_out_per_class": 1,
     },
     VIT: {"train.batch_size": 100, "run.eval_batch_size": 100, "run.log_steps": 20},
+    (*VIT, "images"): {"method.ridges": (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)},
     ("images", "imagenet100"): {
         "model.pretrained": "timm/resnet50.a1_in1k",
         "train.batch_size": 16,

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from by_hand import KEY, NEW, OLD, Walk, cross_entropy, dense, on_host, unit
 from checkpoints import DEPTH, SIDE, WIDTH, random_weights, vit_features
+from scipy.special import log_softmax
 from support import make_batch
 
 from cljax.memory.class_statistics import ClassStatistics
@@ -84,6 +85,24 @@ def test_held_out_rows_turn_down_class_means_under_correlated_noise(heads):
     held_out = HeldOut.empty(3, 10, 6).add(rows, labels, labels >= 0, np.arange(1, 121))
     choice = choose_head(statistics, held_out, heads, (0.01, 100.0))
     assert heads[choice.head] != "means" and choice.ridge == pytest.approx(0.01)
+
+
+def test_a_head_is_not_turned_down_for_being_sure_of_far_classes():
+    random, labels = np.random.default_rng(1), np.arange(640) % 16
+    # Two far groups of near classes, as apples and cartons of milk are.
+    centres = random.normal(size=(16, 24)) + 3 * np.repeat(random.normal(size=(2, 24)), 8, axis=0)
+    rows, mask = np.float32(centres[labels] + 1.3 * random.normal(size=(640, 24))), labels >= 0
+    statistics = ClassStatistics.empty(16, 24).add(rows, labels, mask)
+    held_out = HeldOut.empty(16, 10, 24).add(rows, labels, mask, np.arange(1, 641))
+    rest, losses = ClassStatistics.empty(16, 24).add(rows[:480], labels[:480], mask[:480]), []
+    for head in ("ridge", "lda"):
+        weights, biases = solve_head(rest, (head,), 0, 0.01)
+        temperature = choose_head(statistics, held_out, (head,), (0.01,)).temperature
+        logs = log_softmax((rows[480:] @ weights + biases) / temperature, axis=1)
+        losses.append((-logs[np.arange(160), labels[480:]].mean(), -logs.mean()))
+    (ridge, ridge_of_all), (lda, lda_of_all) = losses
+    assert lda < ridge and lda + lda_of_all / 162 > ridge + ridge_of_all / 162
+    assert choose_head(statistics, held_out, ("ridge", "lda"), (0.01,)).head == 1
 
 
 def test_simplecil_scores_by_the_cosine_with_each_class_mean(setup):
