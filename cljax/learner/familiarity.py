@@ -10,51 +10,66 @@ from jax.scipy.linalg import solve_triangular
 from cljax.core import Method, State
 from cljax.errors import UserError
 from cljax.memory.class_statistics import ClassStatistics
+from cljax.memory.held_out import HeldOut
 from cljax.memory.linear_heads import within_factor
 from cljax.objectives.contrastive import unit_rows
 from cljax.steps.closed_form import ClosedForm, logits_of
 
 KEPT_SHARE = 0.95
 _RIDGE = 0.1  # chosen on validation data, as was the form of the score
+_USUAL_IMAGES, _MOST_ALLOWANCE = 3, 2  # keep a small or a muddled class near the others
 _LEAST = 1e-6  # 0 is for blank and noise images alone
 # A blank image varies by less, in levels of 255. In noise, neighbouring pixels correlate by less.
 _LEAST_DEVIATION, _LEAST_CORRELATION = 2.0, 0.3
 
 
 class Gauge(NamedTuple):
-    """`whitening` is [D, D], and `directions` [K, D] are the whitened class means at length 1."""
+    """What `score` needs of the learned classes.
+
+    Attributes:
+      whitening: [D, D].
+      directions: [K, D], the whitened class means at length 1.
+      allowances: [K], the mean cosine of all classes' own images with their direction, over this
+        class's. A class whose images vary much so expects less of a new one.
+    """
 
     centre: jax.Array
     whitening: jax.Array
     directions: jax.Array
+    allowances: jax.Array
 
     @classmethod
-    def of(cls, statistics: ClassStatistics) -> "Gauge":
+    def of(cls, statistics: ClassStatistics, held_out: HeldOut) -> "Gauge":
         present = (statistics.counts > 0)[:, None]
         # A single class would lie at the centre, and have no direction.
         centre = (statistics.means * present).sum(axis=0) / present.sum() * (present.sum() > 1)
         factor = within_factor(statistics, _RIDGE)
         whitening = solve_triangular(factor, jnp.eye(len(factor)), lower=True).T
         means = jnp.matmul(statistics.means - centre, whitening, precision="highest")
-        return cls(centre, whitening, unit_rows(means) * present)
+        directions, is_filled = unit_rows(means) * present, held_out.priorities > 0
+        rows = jnp.matmul(held_out.features - centre, whitening, precision="highest")
+        sums = ((unit_rows(rows) * directions[:, None]).sum(axis=2) * is_filled).sum(axis=1)
+        usual = (sums.sum() / is_filled.sum().clip(1)).clip(_LEAST)
+        own = (sums + _USUAL_IMAGES * usual) / (is_filled.sum(axis=1) + _USUAL_IMAGES)
+        return cls(centre, whitening, directions, usual / own.clip(usual / _MOST_ALLOWANCE))
 
     def score(self, features: jax.Array) -> jax.Array:
-        """(2·cos₁ − cos₂)/3 of the nearest two classes: near one, and nearer than to any other."""
+        """a₁·(2·cos₁ − cos₂)/3 of the nearest two classes: near one, and nearer than to others."""
         rows = unit_rows(jnp.matmul(features - self.centre, self.whitening, precision="highest"))
         cosines = jnp.matmul(rows, self.directions.T, precision="highest")
         is_present = jnp.abs(self.directions).sum(axis=1) > 0
         cosines = jnp.where(is_present, cosines, -1)
         best = cosines.max(axis=1)
         second = jnp.where(cosines < best[:, None], cosines, -1).max(axis=1)
-        return ((2 * best - second) / 3).clip(_LEAST, 1)
+        return (self.allowances[cosines.argmax(axis=1)] * (2 * best - second) / 3).clip(_LEAST, 1)
 
 
 @jax.jit
 def _gauge_and_scores(state: State) -> tuple[Gauge, jax.Array, jax.Array]:
-    statistics = state.memory["statistics"].unpacked()
-    features, labels, mask = state.memory["held_out"].rows(statistics.counts)
+    statistics, held_out = state.memory["statistics"].unpacked(), state.memory["held_out"]
+    features, labels, mask = held_out.rows(statistics.counts)
     rest = statistics.add(features, labels, mask, sign=-1)
-    return Gauge.of(statistics), Gauge.of(rest).score(features), mask
+    return Gauge.of(statistics, held_out), Gauge.of(rest, held_out).score(features), mask
 
 
 def measured(method: Method, state: State) -> tuple[Gauge | None, np.ndarray]:

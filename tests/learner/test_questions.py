@@ -52,10 +52,16 @@ def test_familiarity_is_the_margin_of_whitened_cosines(shop, cli):
     means = np.array([ledger.features[ledger.labels == k].mean(axis=0) for k in range(4)])
     scatter = np.cov((ledger.features - means[ledger.labels]).T)
     metric = np.linalg.inv(scatter / scatter.diagonal().mean() + 0.1 * np.eye(len(scatter)))
-    rows, means = (x - means.mean(axis=0) for x in (rows, means))
-    rows, means = (x / np.sqrt((x @ metric * x).sum(1, keepdims=True)) for x in (rows, means))
-    cosines = np.sort(rows @ metric @ means.T)
-    expected = (2 * cosines[:, -1] - cosines[:, -2]) / 3
+    held = model.state.memory["held_out"]
+    labels, slots = np.nonzero(held.priorities)
+    centred = (x - means.mean(axis=0) for x in (rows, means, held.features[labels, slots]))
+    rows, means, taught = (x / np.sqrt((x @ metric * x).sum(1, keepdims=True)) for x in centred)
+    own = [taught[labels == k] @ metric @ means[k] for k in range(4)]
+    usual, cosines = np.concatenate(own).mean(), rows @ metric @ means.T
+    allowances = np.array([usual / np.mean([*each, usual, usual, usual]) for each in own])
+    assert np.ptp(allowances) > 0.02
+    second, best = np.sort(cosines)[:, -2:].T
+    expected = allowances[cosines.argmax(axis=1)] * (2 * best - second) / 3
     output = cli("predict", "model", shop / "test", "--threshold", np.median(expected)).out
     printed = list(csv.DictReader(io.StringIO(output)))
     np.testing.assert_allclose([float(row["familiarity"]) for row in printed], expected, atol=2e-3)
