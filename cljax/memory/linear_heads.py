@@ -70,8 +70,8 @@ def choose_head(
 
     The candidates are fitted without those rows. As in Platt scaling, n rows can vouch for a
     confidence of (n + 1)/(n + 2) at most, so a few lucky ones do not make the model certain.
-    That smoothing would count against a head for being sure that far classes are wrong, so each
-    head's best settings meet on their plain likelihood.
+    That smoothing would count against a head for being sure that far classes are wrong, so the
+    heads, each with its best ridge, meet on their best plain likelihood.
     """
     features, labels, mask = held_out.rows(statistics.counts, most)
     rest = statistics.add(features, labels, mask, sign=-1)
@@ -102,8 +102,8 @@ def choose_head(
     losses = jnp.nan_to_num(jax.lax.map(losses_at, (indices, strengths)), nan=jnp.inf)
     smoothed, plain = jnp.moveaxis(losses, 2, 0)
     own = jnp.where((indices == jnp.arange(len(heads))[:, None])[..., None], smoothed, jnp.inf)
-    finalists = own.reshape(len(heads), -1).argmin(axis=1)
-    best = jnp.array(jnp.unravel_index(finalists[plain.ravel()[finalists].argmin()], plain.shape))
+    finalists = jnp.array(jnp.unravel_index(own.reshape(len(heads), -1).argmin(1), plain.shape))
+    best = finalists[:, plain[finalists[0]].min(axis=1).argmin()]
     middle = jnp.array([(indices == 0).sum() // 2, len(temperatures) // 2])
     row, column = jnp.where(mask.any() & (present.sum() > 1), best, middle)
     return Choice(indices[row], strengths[row], temperatures[column])
