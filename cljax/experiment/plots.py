@@ -1,6 +1,7 @@
 """Pictures, drawn without pyplot so that they need no display and leave no global state."""
 
 import io
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,5 +43,7 @@ def heatmap_png(
                 column + 1, row + 1, f"{value:.0f}", ha="center", va="center", c=colour, size=8
             )
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a name in another script
+        figure.savefig(picture, format="png", dpi=110)
     return picture.getvalue()

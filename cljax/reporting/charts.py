@@ -13,7 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from cljax.reporting.font import plain_family
 from cljax.reporting.formats import printable
@@ -108,6 +108,7 @@ def _scale_costs(axes: Axes, costs: Sequence[float]) -> None:
     else:
         axes.set_xscale("symlog", linthresh=10.0**least, linscale=0.4)
         axes.set_xlim(-0.3 * 10.0**least, 10.0**most)
+    axes.xaxis.set_major_formatter(EngFormatter())  # the usual one writes formulas, which are off
     axes.minorticks_off()
 
 

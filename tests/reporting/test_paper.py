@@ -13,6 +13,7 @@ import cljax
 from cljax.io.storage import absolute
 from cljax.reporting import formats
 from cljax.reporting.anytime import anytime_charts
+from cljax.reporting.charts import draw
 from cljax.reporting.costs import cost_charts, frontier
 from cljax.reporting.fairness import cautions
 from cljax.reporting.groups import make_sections
@@ -116,6 +117,9 @@ def test_costs_and_anytime_scores_are_charted(tmp_path):
     by_bytes, by_arithmetic = (chart.guides[0] for chart in cost_charts(groups))
     assert (by_bytes.x, by_bytes.values.tolist()) == ([0, 900], [[20, 60]])
     assert (by_arithmetic.x, by_arithmetic.values.tolist()) == ([5, 7, 10], [[20, 50, 60]])
+    chart = cost_charts(groups)[0]
+    svg = draw(chart, Palette(each.method for each in groups).looks(s.method for s in chart.series))
+    assert b"<!-- 100 -->" in svg[0] and b"mathdefault" not in svg[0]
     [curve] = anytime_charts(groups)[0].series
     assert (curve.method, curve.x, curve.values.tolist()) == ("ER", [5, 10], [[30, 50]])
 
