@@ -72,14 +72,19 @@ class Batch(Replaceable):
     ids: jax.Array
     epoch: jax.Array
     progress: jax.Array
-    steps: Any = 1.0
-    epochs: Any = 1.0
+    steps: Any = None  # no leaf, so that a batch without these can be stacked and mapped
+    epochs: Any = None
     auxiliary: Any = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def length(self) -> tuple[Any, Any]:
+        """`steps` and `epochs`, each 1 if it is not given."""
+        return tuple(1.0 if each is None else each for each in (self.steps, self.epochs))
 
     @property
     def step(self) -> jax.Array:
         """int32 [], counted from 0 within the stage."""
-        return (self.progress * self.steps).round().astype(int)
+        return (self.progress * self.length[0]).round().astype(int)
 
 
 Step = Callable[[State, Batch, jax.Array], tuple[State, Metrics]]

@@ -12,10 +12,11 @@ from cljax.config.loading import has_benchmark, with_overrides
 from cljax.data.readers.options import ReadOptions
 from cljax.errors import UserError
 from cljax.learner.manifest import Manifest
+from cljax.methods.analytic import WIDE_RIDGES
 
 _DEFAULT_METHOD = "analytic"
 # Chosen on validation data. The preset of cljax train keeps its own, so that its runs resume.
-_DEFAULT_BACKBONE = "facebook/dinov2-small"
+_DEFAULTS = {"model.pretrained": "facebook/dinov2-small", "method.ridges": WIDE_RIDGES}
 
 
 def settings_for(
@@ -25,8 +26,8 @@ def settings_for(
         config = before.config if before else _DEFAULT_METHOD
     if isinstance(config, str):
         if config == _DEFAULT_METHOD:
-            backbone = before.config.model.pretrained if before else _DEFAULT_BACKBONE
-            overrides = {"model.pretrained": backbone, **overrides}
+            kept = identity(before.config) if before else _DEFAULTS
+            overrides = {path: kept[path] for path in _DEFAULTS if path in kept} | {**overrides}
         spec = config if has_benchmark(config) else f"{config}:images"
         settings = resolve(load_config(spec, overrides))
     else:

@@ -25,6 +25,7 @@ from cljax.steps.features import features_of, signed_power
 from cljax.steps.patch_features import GRID, PatchBank, by_region, sketch
 from cljax.steps.setup import Setup
 
+WIDE_RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 # Chosen on validation data.
 _PRESETS = {
     (*MNIST, "cifar10_small"): {
@@ -62,8 +63,12 @@ _PRESETS = {
         "method.ridges": (0.001,),
         "method.held_out_per_class": 1,
     },
-    VIT: {"train.batch_size": 100, "run.eval_batch_size": 100, "run.log_steps": 20},
-    (*VIT, "images"): {"method.ridges": (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)},
+    VIT: {
+        "train.batch_size": 100,
+        "run.eval_batch_size": 100,
+        "run.log_steps": 20,
+        "method.ridges": WIDE_RIDGES,
+    },
     ("images", "imagenet100"): {
         "model.pretrained": "timm/resnet50.a1_in1k",
         "train.batch_size": 16,

@@ -83,7 +83,7 @@ def gdumb(
             )
             return (1 - share) * own + share * other, batch_stats
 
-        epoch, epochs = batch.step // steps_per_epoch, batch.steps / steps_per_epoch
+        epoch, epochs = batch.step // steps_per_epoch, batch.length[0] / steps_per_epoch
         clock = batch.replace(epoch=epoch, epochs=epochs)
         return optimizer.descend(state, clock, loss_of)
 

@@ -99,11 +99,12 @@ def schedule(kind: str, milestones: Sequence[int] = (), warmup_epochs: float = 0
     """
 
     def factor(batch: Batch) -> jax.Array:
-        before = batch.progress * batch.epochs
-        after = before + batch.epochs / batch.steps
+        steps, epochs = batch.length
+        before = batch.progress * epochs
+        after = before + epochs / steps
         warmth = jnp.minimum(after / warmup_epochs, 1) if warmup_epochs else jnp.float32(1)
         if kind == "cosine":
-            share = (before - warmup_epochs) / jnp.maximum(batch.epochs - warmup_epochs, 1e-6)
+            share = (before - warmup_epochs) / jnp.maximum(epochs - warmup_epochs, 1e-6)
             return warmth * (1 + jnp.cos(jnp.pi * share.clip(0, 1))) / 2
         return warmth * 0.1 ** sum(batch.epoch >= milestone for milestone in milestones)
 

@@ -203,7 +203,9 @@ def test_the_walk_through_in_the_docs(from_hub, optimised, tmp_path, monkeypatch
     subprocess.run([sys.executable, ROOT / script, *arguments], check=True)
     for command in commands:
         with monkeypatch.context() as patch:
-            if Path(shlex.split(command)[2]).exists():  # only a new model needs the hub
+            if Path(
+                shlex.split(command, comments=True)[2]
+            ).exists():  # only a new one needs the hub
                 patch.setattr("huggingface_hub.hf_hub_download", None)
             assert main(shlex.split(command, comments=True)[1:]) == 0
     output = capsys.readouterr().out
