@@ -16,6 +16,8 @@ from cljax.steps.prompting import PROMPTED_BLOCKS, prompted, uniform
 from cljax.steps.setup import Setup
 
 _PRESETS = ON_A_VIT | {
+    # Chosen on validation data: in so few steps the paper's rate hardly trains the head.
+    ("cifar100_vit_small",): {"train.learning_rate": 0.01},
     ("cifar100_vit",): {
         "model.pretrained": "timm/vit_base_patch16_224.augreg_in21k_ft_in1k",
         "train.batch_size": 128,
