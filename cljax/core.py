@@ -77,7 +77,7 @@ class Batch(Replaceable):
     auxiliary: Any = dataclasses.field(default=None, metadata={"static": True})
 
     @property
-    def length(self) -> tuple[Any, Any]:
+    def length(self) -> tuple[Any, ...]:
         """`steps` and `epochs`, each 1 if it is not given."""
         return tuple(1.0 if each is None else each for each in (self.steps, self.epochs))
 

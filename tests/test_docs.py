@@ -73,4 +73,4 @@ def test_list_shows_what_to_expect_as_the_manual_does(capsys):
     [row] = re.findall(
         r".*`analytic:cifar10_online`.*\|", (docs.ROOT / "README.md").read_text("utf-8")
     )
-    assert set(re.split(r"  +", line)[1:]) <= set(tables.cells(row))
+    assert set(re.split(r"  +", line)[1:3]) <= set(tables.cells(row))

@@ -116,7 +116,8 @@ def _signature(function: Any) -> str:
 
 def _parsed(documented: Any) -> tuple[str, dict[str, str]]:
     """Returns a docstring's prose as Markdown, and its arguments or attributes."""
-    prose, meanings = [], {}
+    prose = []
+    meanings: dict[str, str] = {}
     for paragraph in inspect.cleandoc(documented.__doc__ or "").split("\n\n"):
         if paragraph.startswith(("Args:", "Attributes:")):
             found = re.findall(r"^  \*?(\w+): (.*(?:\n    .*)*)", paragraph, re.MULTILINE)

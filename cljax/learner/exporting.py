@@ -90,7 +90,8 @@ def _preprocessing(wanted: ImageFormat) -> dict[str, Any]:
         "value_range": wanted.value_range,
         "steps": "Turn the image upright and make it 8-bit RGB. "
         f"Scale it {'until it just covers' if keeps_shape else 'to'} {scaled[1]}×{scaled[0]}, with "
-        f"the {wanted.interpolation} filter. Crop {width}×{height} from the centre.",
+        f"the {wanted.interpolation} filter. Crop {width}×{height} from the centre; "
+        f"half a pixel rounds {'down' if wanted.framing == 'transformers' else 'to even'}.",
     }
 
 
