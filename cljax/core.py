@@ -64,6 +64,7 @@ class Batch(Replaceable):
       steps: float32 [], the stage's length in steps. Only a schedule needs it, and the next.
       epochs: float32 [], its length in passes over the task.
       auxiliary: a further objective, which a wrapper asks the supervised step within it to add.
+      unlabelled: uint8 [B, H, W, C] from a second source, if the stage asks and the task has one.
     """
 
     images: jax.Array
@@ -75,6 +76,7 @@ class Batch(Replaceable):
     steps: Any = None  # no leaf, so that a batch without these can be stacked and mapped
     epochs: Any = None
     auxiliary: Any = dataclasses.field(default=None, metadata={"static": True})
+    unlabelled: jax.Array | None = None
 
     @property
     def length(self) -> tuple[Any, ...]:
@@ -104,6 +106,7 @@ class Stage(Replaceable):
       diagnostics: `state -> scalar metrics` that cost too much to take at every step.
       start: where in the first pass to begin. Stages use it to share one pass over a stream.
       steps: above 0, the length in steps, for a stage that trains on its memory, not the task.
+      reads_unlabelled: whether its batches should have `unlabelled`.
     """
 
     name: str
@@ -114,6 +117,7 @@ class Stage(Replaceable):
     diagnostics: Callable[[State], Metrics] | None = None
     start: float = 0.0
     steps: int = 0
+    reads_unlabelled: bool = False
 
 
 def unchanged(state: State) -> State:

@@ -48,6 +48,8 @@ _TINY = {
     "method.filters": 8,
     "method.candidates": 30,
     "method.features": 40,
+    "method.width": 4,
+    "method.side_epochs": 1,
     "method.classifier_epochs": 1,
     "run.log_steps": 4,
 }
@@ -71,7 +73,7 @@ def tiny_config(method, source, overrides=None):
     config = cljax.load_config(name, {"method.base": base} if base else {})
     fields = flatten(config)
     tiny = {path: value for path, value in _TINY.items() if path in fields}
-    if base == "rrr":
+    if base == "rrr" or name in ("ssre", "dualnet"):
         tiny["model.name"] = "convnet"
     if name in NEED_A_VIT:
         tiny |= {"model.name": "vit", "model.width": 16, "model.depth": 2, "model.patch_size": 7}

@@ -21,6 +21,7 @@ _WRITTEN = "<!-- Written from the code by `make docs`. -->"
 _OF_BUFFERS = {
     "buffer_size": "the images that it keeps.",
     "replay_batch_size": "the stored images in a step, drawn without replacement.",
+    "candidates": "the uniform sample of a task that exemplars are herded from.",
     "buffer_update": "whether the buffer is offered each batch, or each task after its training.",
 }
 

@@ -40,11 +40,18 @@ BENCHMARKS: dict[str, Benchmark] = {
         "as cifar10_online, with 10 tasks of 10 classes", "cifar100", "split", 10
     ),
     "cifar100_b0": Benchmark(
-        "Class-IL, 10 tasks of 10 classes in PyCIL's order",
+        "Class-IL, 10 tasks of 10 classes, in PyCIL's order and with its ResNet-32 and budget",
         "cifar100",
         "split",
         10,
         {"scenario.order_seed": 1993},
+    ),
+    "cifar100_b50": Benchmark(
+        "as cifar100_b0, with 50 classes and then 5 tasks of 10",
+        "cifar100",
+        "split",
+        6,
+        {"scenario.order_seed": 1993, "scenario.classes_per_task": (50, 10, 10, 10, 10, 10)},
     ),
     "cifar100_vit": Benchmark(
         "as cifar100_b0, from a ViT-B/16 that was pretrained on ImageNet-21k",
@@ -95,7 +102,27 @@ DOMAIN_IL = ("sample", "rot_mnist", "perm_mnist")
 MNIST = (*DOMAIN_IL, "split_mnist", "disjoint_mnist", "mnist360")
 ONLINE = ("cifar10_online", "cifar100_online")
 VIT = ("cifar100_vit", "cifar100_vit_small")
-PHOTOS = ("cifar10", "svhn", "cifar100", "cifar100_b0", "stl10", "tiny_imagenet", "imagenet100")
+PYCIL = ("cifar100_b0", "cifar100_b50")
+PHOTOS = ("cifar10", "svhn", "cifar100", *PYCIL, "stl10", "tiny_imagenet", "imagenet100")
+
+
+def budget(
+    epochs: float, batch_size: int, decay: float, milestones: tuple[int, ...] = (), **train: Any
+) -> dict[str, Any]:
+    """Returns a paper's `train` fields. It names them all, so that it replaces another's whole."""
+    fields = {
+        "epochs": float(epochs),
+        "batch_size": batch_size,
+        "weight_decay": decay,
+        "momentum": 0.9,
+        "schedule": "steps" if milestones else "constant",
+        "milestones": milestones,
+        "first_epochs": 0.0,
+        "first_milestones": (),
+        "first_weight_decay": 0.0,
+    }
+    return {f"train.{key}": value for key, value in (fields | train).items()}
+
 
 # The networks and budgets of the OWM paper.
 CONVNET = {
@@ -108,6 +135,10 @@ CONVNET = {
     "train.learning_rate": 0.02,
 }
 NARROW = CONVNET | {"model.channels": (16, 32, 64), "model.hidden": (400, 400)}
+# For the methods that need feature maps, where the others get an MLP.
+WITH_MAPS: dict[Any, dict[str, Any]] = {
+    MNIST: {"model.name": "convnet", "model.channels": (16, 32, 64), "run.eval_batch_size": 200},
+}
 DISJOINT_MNIST = {
     "model.name": "mlp",
     "model.hidden": (800,),
@@ -153,6 +184,16 @@ ER_BUDGETS: dict[Any, dict[str, Any]] = {
         "train.augment": True,
         "train.epochs": 50.0,
     },
+    PYCIL: {"model.name": "resnet32", "method.buffer_size": 2000, "method.replay_batch_size": 50}
+    | budget(
+        170,
+        128,
+        2e-4,
+        (60, 100, 140),
+        first_epochs=200.0,
+        first_milestones=(60, 120, 170),
+        first_weight_decay=5e-4,
+    ),
     ONLINE: {
         "model.name": "resnet18",
         "model.width": 20,
@@ -168,6 +209,13 @@ ER_BUDGETS: dict[Any, dict[str, Any]] = {
     "imagenet100": {"model.stem": "imagenet", "run.eval_batch_size": 16},
     "stl10": {"train.epochs": 100.0, "run.eval_batch_size": 32},
     "tiny_imagenet": {"train.epochs": 100.0, "run.eval_batch_size": 64},
+}
+# For the methods that herd exemplars. In PyCIL 2,000 of them join a task's 5,000 images, so this is
+# their share of its batches of 128.
+WITH_EXEMPLARS: dict[Any, dict[str, Any]] = {
+    "sample": {"scenario.kind": "split"},
+    PYCIL: {"train.batch_size": 92, "method.replay_batch_size": 36, "method.candidates": 5000},
+    "cifar100_b50": {"method.candidates": 25_000},
 }
 # A rate may depend on the buffer's size.
 ER_RATES: dict[Any, Any] = {

@@ -65,11 +65,13 @@ def resolve(config: ConfigDict | Mapping[str, Any], imports: bool = True) -> Con
             raise UserError(f"config.{path} has no default. Set it.")
         if is_open and is_storable(field.default) and (path not in flat or "method." in path):
             flat[path] = field.default
-    is_rate_open = flat["train.learning_rate"] is None
-    for path in sorted(flat.keys() - ({"train.learning_rate"} if is_rate_open else set())):
+    unset = {path for path in ("train.learning_rate", *presets.FOLLOWERS) if flat[path] is None}
+    for path in sorted(flat.keys() - unset):
         flat[path] = fields[path].checked(f"config.{path}", flat[path])
+    if following := unset.intersection(presets.FOLLOWERS):
+        flat |= {k: v for k, v in presets.followers(flat).items() if k in following}
     _check_together(flat)
-    if is_rate_open:
+    if "train.learning_rate" in unset:
         flat["train.learning_rate"] = presets.learning_rate(flat, imports)
     if imports:
         targets = [*method_and_base(flat), flat["model.name"]]
@@ -90,10 +92,16 @@ def _check_together(flat: Mapping[str, Any]) -> None:
         raise UserError("Set model.pretrained or model.init_from, not both.")
     if bool(flat["train.milestones"]) != (flat["train.schedule"] == "steps"):
         raise UserError("train.schedule=steps and train.milestones need each other. Set both.")
+    if flat["train.first_milestones"] and not flat["train.milestones"]:
+        raise UserError("train.first_milestones needs train.schedule=steps and train.milestones.")
+    if flat["train.first_weight_decay"] and flat["train.optimizer"] == "adamw":
+        raise UserError("train.first_weight_decay is for sgd and adam. Drop it.")
     if flat["train.momentum"] and flat["train.optimizer"] != "sgd":
         raise UserError("train.momentum is for train.optimizer=sgd. Adam has its own; drop it.")
     if flat["model.name"] == "convnet" and not flat["model.channels"]:
         raise UserError("A convnet needs at least one block. Set model.channels.")
+    if flat["model.name"] == "resnet32" and flat["model.width"] % 4:
+        raise UserError("ResNet-32's model.width is its last level's, and must be a multiple of 4.")
     if flat["model.name"] == "vit" and flat["model.width"] % flat["model.heads"]:
         raise UserError("A ViT's model.width must be a multiple of model.heads. Change one.")
     _check_scenario(flat)

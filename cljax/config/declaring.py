@@ -24,6 +24,7 @@ def between(least: int, most: int) -> Field:
 Count = Annotated[int, schema.whole(1)]
 BufferSize = Annotated[int, between(1, 10_000_000)]
 BatchSize = Annotated[int, between(1, 65_536)]
+Candidates = Annotated[int, between(1, 1_000_000)]
 Positive = Annotated[float, schema.positive(1.0)]
 Weight = Annotated[float, schema.weight(0.0)]
 Share = Annotated[float, schema.share(0.0)]

@@ -13,6 +13,15 @@ from cljax.errors import unknown
 from cljax.io.plugins import name_of
 
 _ADAM_RATE = 1e-3
+# A preset leaves these open, so that they still fit once its epochs, schedule or optimiser change.
+FOLLOWERS = (
+    "train.first_epochs",
+    "train.warmup_epochs",
+    "train.milestones",
+    "train.first_milestones",
+    "train.momentum",
+    "train.first_weight_decay",
+)
 
 
 def make_config(
@@ -44,6 +53,30 @@ def _name(method: str | Callable[..., Any]) -> str:
 
 def preset(name: str, benchmark: str, base: str = "") -> dict[str, Any]:
     """Returns a flat config. A field that depends on others is None, and `resolve` fills it in."""
+    flat = _written(name, benchmark, base)
+    return flat | {path: None for path in FOLLOWERS if flat[path]}
+
+
+def followers(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the preset's `FOLLOWERS` for a flat config, with epochs in proportion to its own."""
+    usual = _written(flat["method.name"], flat["benchmark"], flat.get("method.base", ""))
+    found = {path: usual[path] for path in FOLLOWERS}
+    scale = flat["train.epochs"] / usual["train.epochs"]
+    for path in ("train.first_epochs", "train.warmup_epochs"):
+        found[path] *= scale
+    first = flat["train.first_epochs"]
+    first_scale = scale
+    if first is not None and usual["train.first_epochs"]:
+        first_scale = (first or flat["train.epochs"]) / usual["train.first_epochs"]
+    for path, factor in (("train.milestones", scale), ("train.first_milestones", first_scale)):
+        epochs = found[path] if flat["train.schedule"] == "steps" else ()
+        found[path] = tuple(max(round(epoch * factor), 1) for epoch in epochs)
+    found["train.momentum"] *= flat["train.optimizer"] == "sgd"
+    found["train.first_weight_decay"] *= flat["train.optimizer"] != "adamw"
+    return found
+
+
+def _written(name: str, benchmark: str, base: str) -> dict[str, Any]:
     if benchmark not in BENCHMARKS:
         raise unknown("benchmark", benchmark, BENCHMARKS)
     entry, fields = entry_of(name), method_fields(name, base)

@@ -83,7 +83,7 @@ def _are_texts(values: tuple[Any, ...]) -> bool:
 
 
 def _is_network(name: str) -> bool:
-    return name in ("mlp", "convnet", "resnet18", "vit") or ":" in name
+    return name in ("mlp", "convnet", "resnet18", "resnet32", "vit") or ":" in name
 
 
 # The `run` section says how to compute, not what, so a resumed run may change it.
@@ -125,7 +125,7 @@ _FIRST_FIELDS: dict[str, Field] = {
     "scenario.shuffle_classes": switch(False),
     #: The network. `convnet` is OWM's.
     "model.name": Field(
-        "mlp", str, "one of mlp, convnet, resnet18, vit, or file.py:Module", _is_network
+        "mlp", str, "one of mlp, convnet, resnet18, resnet32, vit, or file.py:Module", _is_network
     ),
     #: A pretrained backbone to start from, in place of `model.name`.
     "model.pretrained": text(),
@@ -139,7 +139,8 @@ _FIRST_FIELDS: dict[str, Field] = {
     "model.kernel_size": choice(2, 1, 3),
     #: For `convnet`: the rate in each block.
     "model.dropout": fraction(0.2),
-    #: For `resnet18`, the first level's channels; for `vit`, the tokens' width.
+    #: For `resnet18`, the first level's channels; for `resnet32`, the last's; for `vit`, the
+    #: tokens' width.
     "model.width": whole(64, most=1024),
     #: Biases in `mlp`, `convnet` and the class head.
     "model.use_bias": switch(True),
@@ -207,10 +208,16 @@ LATER_FIELDS: dict[str, Field] = {
     "train.weight_decay": weight(0.0),
     #: `cosine` goes down to 0. A schedule starts anew with each task.
     "train.schedule": choice("constant", "cosine", "steps"),
-    #: For `steps`: the epochs after which the rate falls to a tenth.
+    #: For `steps`: the epochs after which the rate falls.
     "train.milestones": sizes(),
     #: The rate rises linearly over these.
     "train.warmup_epochs": weight(0.0),
+    #: For `steps`: what the rate is multiplied by at each milestone.
+    "train.milestone_factor": share(0.1),
+    #: For `steps`: the first task's own milestones, if it has any.
+    "train.first_milestones": sizes(),
+    #: Above 0, the first task's own weight decay, for `sgd` and `adam`.
+    "train.first_weight_decay": weight(0.0),
     #: Above 0, the first task's own budget.
     "train.first_epochs": weight(0.0),
     #: From 0 up, draws the class order from this number, whatever `seed` is.
@@ -225,7 +232,9 @@ LATER_FIELDS: dict[str, Field] = {
     "run.eval_steps": whole(0, least=0),
     #: Above 0, only so many training images of each class.
     "data.train_per_class": whole(0, least=0),
-    #: The same for the images that are scored.
+    #: Further images, whose labels are ignored, for a method that asks for them, such as `muc`.
+    "data.unlabelled_source": text(),
+    #: As `train_per_class`, for the images that are scored.
     "data.test_per_class": whole(0, least=0),
     #: For `vit`: the number of blocks.
     "model.depth": whole(6, most=64),

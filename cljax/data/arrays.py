@@ -11,14 +11,18 @@ from cljax.data.tasks import Task
 from cljax.errors import UserError
 
 
-def task(train: tuple[Any, Any], test: tuple[Any, Any]) -> Task:
+def task(train: tuple[Any, Any], test: tuple[Any, Any], unlabelled: Any = None) -> Task:
     """Returns a task for `cljax.fit`, from two pairs of uint8 images [N, H, W, C] and labels [N].
 
-    Labels are any whole numbers. Grey images may lack the last axis.
+    Labels are any whole numbers. Grey images may lack the last axis. `unlabelled` are further
+    images, for a method that asks for them.
     """
     examples = _examples(train, "train", None)
     classes = tuple(np.unique(examples.labels).tolist())
-    return Task(examples, _examples(test, "test", examples.image_shape), classes)
+    shape = examples.image_shape
+    if unlabelled is not None:
+        unlabelled = _examples((unlabelled, np.zeros(len(unlabelled), int)), "unlabelled", shape)
+    return Task(examples, _examples(test, "test", shape), classes, unlabelled=unlabelled)
 
 
 def as_images(images: Any, name: str, shape: ImageShape | None = None) -> np.ndarray:

@@ -29,6 +29,7 @@ class DataRequest(ReadOptions):
     class_list: str = ""
     train_per_class: int = 0
     test_per_class: int = 0
+    unlabelled_source: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Dataset:
     class_names: Sequence[str]
     image_format: ImageFormat
     record: dict[str, Any]
+    unlabelled: Examples | None = None
 
 
 def as_examples(split: Decoded, class_names: Sequence[str], resident_mb: int) -> Examples:
@@ -94,7 +96,20 @@ def load_dataset(
         "train_size": len(train),
         "test_size": len(test),
     }
-    return Dataset(train, test, class_names, parts[0].image_format, record)
+    unlabelled, digest = load_unlabelled(data.unlabelled_source, parts[0].image_format, resident_mb)
+    record |= {"unlabelled_fingerprint": digest} if digest else {}
+    return Dataset(train, test, class_names, parts[0].image_format, record, unlabelled)
+
+
+def load_unlabelled(
+    source: str, image_format: ImageFormat, resident_mb: int
+) -> tuple[Examples | None, str]:
+    """Returns a source's training images and their digest, if there is a source."""
+    if not source:
+        return None, ""
+    images = decoded(open_source(source).train, image_format, False)
+    digest = hashlib.sha256(images.digests.tobytes()).hexdigest()[:16]
+    return as_examples(images, images.class_names, resident_mb), digest
 
 
 def read_class_list(name: str, encoding: str = "") -> list[str]:

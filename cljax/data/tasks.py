@@ -21,6 +21,7 @@ class Task:
       classes: the labels that occur in it.
       transformation: what was done to its images, in words.
       is_stream: whether the training data must be seen in its own order.
+      unlabelled: images from a second source, whose labels mean nothing.
     """
 
     train: Examples
@@ -28,6 +29,7 @@ class Task:
     classes: tuple[int, ...]
     transformation: str | None = None
     is_stream: bool = False
+    unlabelled: Examples | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,4 +90,5 @@ def pooled(tasks: Sequence[Task]) -> Task:
         concatenate([task.train for task in tasks]),
         concatenate([task.test for task in tasks]),
         tuple(sorted({label for task in tasks for label in task.classes})),
+        unlabelled=tasks[0].unlabelled,
     )

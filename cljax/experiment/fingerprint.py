@@ -24,7 +24,9 @@ def program_digest(
 
 
 def _arrays_of(tasks: Sequence[Task], classes: np.ndarray) -> Iterator[Any]:
-    for part in (part for task in tasks for part in (task.train, task.test)):
+    for part in (
+        part for task in tasks for part in (task.train, task.test, task.unlabelled) if part
+    ):
         yield from (str(part.image_shape), classes[part.labels].astype(np.int64))
         yield from map(part.read, np.array_split(np.arange(len(part)), len(part) // 1024 + 1))
 

@@ -34,7 +34,10 @@ def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:
     train, model = config.train, config.model
     usual = usual_optimizer(*method_and_base(flatten(config))), 0, 0  # type: ignore[arg-type]
     is_usual = (train.optimizer, train.momentum, train.weight_decay) == usual
-    factor = schedule(train.schedule, train.milestones, train.warmup_epochs)
+    factor, first_factor = (
+        schedule(train.schedule, milestones, train.warmup_epochs, train.milestone_factor)
+        for milestones in (train.milestones, train.first_milestones)
+    )
     setup = Setup(
         network=build_network(model, spec, config.seed),
         image_shape=spec.image_shape,
@@ -49,6 +52,8 @@ def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:
         schedule=factor if train.schedule != "constant" or train.warmup_epochs else None,
         first_epochs=train.first_epochs or None,
         has_own_network=is_users_own(model.name),
+        first_schedule=first_factor if train.first_milestones else None,
+        first_decay=train.first_weight_decay and train.first_weight_decay - train.weight_decay,
     )
     lora = ("backbone", "!backbone.*.lora_*") if model.lora_rank else ()
     return setup.freeze(*lora, *model.frozen)

@@ -31,6 +31,8 @@ def build_network(model: ConfigDict, spec: DataSpec, seed: int = 0) -> Network:
         backbone = ConvNet(
             model.channels, model.hidden, model.kernel_size, model.dropout, model.use_bias
         )
+    elif model.name == "resnet32":
+        backbone = ResNet((5, 5, 5), model.width // 4, padded_shortcuts=True)
     elif model.name == "vit":
         grid = max((model.input_size or spec.image_shape[0]) // model.patch_size, 1)
         backbone = ViT(

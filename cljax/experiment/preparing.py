@@ -88,6 +88,7 @@ def dataset_of(config: ConfigDict, wanted: ImageFormat) -> Dataset:
 def tasks_of(config: ConfigDict, data: Dataset) -> tuple[list[Task], DataSpec]:
     scenario = Scenario(**config.scenario.to_dict())
     tasks, class_names = make_tasks(scenario, data.train, data.test, data.class_names, config.seed)
+    tasks = [dataclasses.replace(task, unlabelled=data.unlabelled) for task in tasks]
     return tasks, make_spec(config, tasks[0], class_names, data.image_format)
 
 

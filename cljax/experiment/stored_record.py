@@ -59,11 +59,13 @@ class StoredRecord(Record):
         if restored is None:
             return None
         state, record = restored
-        if record["data"]["fingerprint"] != experiment.data_record["fingerprint"]:
-            raise UserError(
-                f"The images in {experiment.config.data.source} have changed since the run in "
-                f"{self.folder.path} began. Put them back, or use another --workdir."
-            )
+        for kind in ("", "unlabelled_"):
+            key = f"{kind}fingerprint"
+            if record["data"].get(key) != experiment.data_record.get(key):
+                raise UserError(
+                    f"The images in {experiment.config.data[f'{kind}source']} have changed since "
+                    f"the run in {self.folder.path} began. Put them back, or use another --workdir."
+                )
         position = Position(**record["history"].pop("position"))
         self.history = History(position, **record["history"])
         self._stopwatch.add(record["seconds"])

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from cljax.core import State, unchanged
 from cljax.data.cache import Decoded, decoded
-from cljax.data.dataset import as_examples
+from cljax.data.dataset import as_examples, load_unlabelled
 from cljax.data.examples import Examples
 from cljax.data.images import ImageFormat
 from cljax.data.readers import Split, check_class_count, clean_label
@@ -129,6 +129,8 @@ def learn(
             ledger = ledger.joined(_with_features(new, examples, programs, settings, state))
             state = refitted(programs, state, ledger)
         else:
+            further = settings.data.unlabelled_source, spec.image_format, settings.run.resident_mb
+            task = dataclasses.replace(task, unlabelled=load_unlabelled(*further)[0])
             state = _train(programs, settings, task, state, number - 1)
             ledger = ledger.joined(new.replace(origins=np.full(len(new), "", object)))
         warn_of_unstored_classes(state, names)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
-from cljax.config.benchmarks import MNIST
+from cljax.config.benchmarks import MNIST, PHOTOS, budget
 from cljax.config.declaring import BatchSize, BufferSize, Positive, Share, Weight, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import contrastive_view, to_float
@@ -17,11 +17,19 @@ from cljax.steps.setup import Setup
 from cljax.steps.supervised import with_replay
 from cljax.steps.teacher import Teacher, renew_teacher
 
+_PRESETS = {
+    MNIST: {"method.least_area": 0.7},  # a smaller crop may show another digit
+    PHOTOS: budget(
+        100, 512, 1e-4, optimizer="sgd", schedule="cosine", warmup_epochs=10.0, first_epochs=500.0
+    ),
+}
+
 
 @declare(
     "Co2L",
     "contrastive features with relation distillation, then a linear classifier",
-    presets={MNIST: {"method.least_area": 0.7}},  # a smaller crop may show another digit
+    presets=_PRESETS,
+    rates={PHOTOS: 0.5},
     optimizer="adam",
 )
 def co2l(

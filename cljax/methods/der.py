@@ -3,14 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from cljax.backends.keys import split
 from cljax.config.benchmarks import DOMAIN_IL, PHOTOS, RIVAL_RATES
 from cljax.config.declaring import BatchSize, BufferSize, Weight, declare
 from cljax.core import State
 from cljax.objectives import cross_entropy, masked_mean
-from cljax.steps.replay import replay_rule
+from cljax.steps.replay import dark_replay_rule
 from cljax.steps.setup import Setup
-from cljax.steps.supervised import Forward, Replay, Supervised, supervised
+from cljax.steps.supervised import Forward, Supervised, supervised
 
 _PRESETS = {"*": {"method.logit_weight": 0.3}, DOMAIN_IL: {"method.logit_weight": 1.0}}
 _RATES = {(*PHOTOS, "split_mnist", "disjoint_mnist"): 0.03}
@@ -47,19 +46,8 @@ def derpp(
       logit_weight: α.
       label_weight: β.
     """
-    rule = replay_rule(
-        setup,
-        buffer_size,
-        replay_batch_size,
-        blank_row=lambda: {"logits": jnp.zeros(setup.num_classes)},
-        columns_of=lambda forward: {"logits": forward.outputs["class"][: forward.batch_size]},
-    )
+    rule = dark_replay_rule(setup, buffer_size, replay_batch_size, 2 if label_weight else 1)
     drawn = min(replay_batch_size, buffer_size)
-
-    def replay(state: State, key: jax.Array) -> Replay:
-        keys = split(key, 2 if label_weight else 1)
-        draws = [state.memory["buffer"].sample(drawn, each) for each in keys]
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *draws)
 
     def class_loss(state: State, forward: Forward) -> jax.Array:
         logits, labels, mask = forward.outputs["class"], forward.labels, forward.mask
@@ -72,4 +60,4 @@ def derpp(
             + label_weight * cross_entropy(logits, labels, mask & is_second)
         )
 
-    return supervised(setup, rule.replace(replay=replay, class_loss=class_loss))
+    return supervised(setup, rule.replace(class_loss=class_loss))

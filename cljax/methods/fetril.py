@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.benchmarks import PHOTOS, RIVAL_RATES, budget
 from cljax.config.declaring import Positive, declare
 from cljax.core import Batch, Method, State
 from cljax.methods.sgd import sgd
@@ -28,7 +28,7 @@ def translated(
 @declare(
     "FeTrIL",
     "a frozen backbone, with old classes' features translated from new ones",
-    presets={"sample": {"scenario.kind": "split"}},
+    presets={"sample": {"scenario.kind": "split"}, PHOTOS: budget(160, 128, 1e-4, (50, 100, 150))},
     rates=RIVAL_RATES,
 )
 def fetril(

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
+from cljax.config.benchmarks import PHOTOS, budget
 from cljax.config.declaring import Positive, Weight, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
@@ -20,7 +21,7 @@ _HEADS = ("class", "turn1", "turn2", "turn3")
 @declare(
     "PASS",
     "noisy class prototypes, turned classes and feature distillation",
-    presets={"sample": {"scenario.kind": "split"}},
+    presets={"sample": {"scenario.kind": "split"}, PHOTOS: budget(101, 64, 2e-4, (45, 90))},
     optimizer="adam",
 )
 def pass_(

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from cljax.config.benchmarks import MNIST, RIVAL_RATES
+from cljax.config.benchmarks import RIVAL_RATES, WITH_MAPS
 from cljax.config.declaring import BatchSize, BufferSize, BufferUpdate, Weight, declare
 from cljax.core import PyTree, State
 from cljax.data.augment import to_float
@@ -45,9 +45,7 @@ def saliency(
 @declare(
     "RRR",
     "replay that also keeps each stored image's Grad-CAM map",
-    presets={
-        MNIST: {"model.name": "convnet", "model.channels": (16, 32, 64), "run.eval_batch_size": 200}
-    },
+    presets=WITH_MAPS,
     rates=RIVAL_RATES,
 )
 def rrr(

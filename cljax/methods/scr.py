@@ -55,7 +55,8 @@ def scr(
     setup = setup.replace(network=with_heads(setup.network, projection=HiddenLayerHead(128)))
     rule = replay_rule(setup, buffer_size, replay_batch_size)
     optimizer = setup.optimizer_for("contrastive")
-    reviewer = setup.replace(schedule=lambda batch: review_rate).optimizer_for("contrastive")
+    slowly = setup.replace(schedule=lambda batch: review_rate, first_schedule=None)
+    reviewer = slowly.optimizer_for("contrastive")
     size = min(replay_batch_size, buffer_size)
 
     def init(key: jax.Array) -> State:

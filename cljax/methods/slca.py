@@ -13,7 +13,7 @@ from cljax.memory.class_covariances import ClassCovariances
 from cljax.models.network import apply_heads, merged
 from cljax.models.vit import ViT
 from cljax.objectives.classification import cross_entropy, restrict
-from cljax.steps.features import feature_size, features_of
+from cljax.steps.features import covariance_stage, feature_size
 from cljax.steps.optimizer import Optimizer, momentum_sgd, schedule
 from cljax.steps.setup import Setup
 from cljax.steps.sharding import shard_rows
@@ -80,13 +80,6 @@ def slca(
             state = state.replace(params=merged(state.params, {"backbone": {"norm": norm}}))
         return prepare(state.with_memory(classes=gaussians, tasks=jnp.zeros(classes, int)), key)
 
-    def restart(state: State, key: jax.Array) -> State:
-        return setup.optimizer_for("supervised").init(state)
-
-    def add(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        rows = features_of(setup, state, batch.images), batch.labels, batch.mask
-        return state.with_memory(classes=state.memory["classes"].add(*rows)), {}
-
     def prepare(state: State, key: jax.Array) -> State:
         def factor(covariance: jax.Array) -> jax.Array:
             floor = 1e-4 + 1e-6 * covariance.trace()  # the second outweighs float32's rounding
@@ -119,7 +112,8 @@ def slca(
     def predict(state: State, images: jax.Array) -> jax.Array:
         return setup.predict(state.replace(params=state.params | state.memory["aligned"]), images)
 
-    measuring = Stage("covariances", 1, add, end=prepare)
+    restart = setup.optimizer_for("supervised").restart
+    measuring = covariance_stage(setup).replace(end=prepare)
     steps = alignment_epochs * math.ceil(_SAMPLES / draws)
     aligning = Stage("alignment", alignment_epochs, align, steps=steps)
 

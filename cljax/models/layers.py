@@ -18,6 +18,11 @@ def conv(features: int, size: int, **options: Any) -> nn.Conv:
     return nn.Conv(features, (size, size), conv_general_dilated=convolve, **options)
 
 
+def conv_3x3(maps: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Applies a kernel [3, 3, C, C′] that belongs to no layer, and keeps the maps' size."""
+    return convolve(maps, kernel, (1, 1), [(1, 1)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
 def batch_norm(inputs: jax.Array, mask: jax.Array | None, train: bool, name: str) -> jax.Array:
     """BatchNorm with PyTorch's constants, whose statistics leave out the masked rows."""
     if mask is not None:

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from cljax.models.layers import batch_norm, conv, fan_in_uniform
 from cljax.models.smoothing import gaussian_blur
@@ -28,6 +29,7 @@ class Block(nn.Module):
     width: int
     stride: int
     bottleneck: bool
+    padded_shortcut: bool = False
 
     @nn.compact
     def __call__(self, inputs: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:
@@ -39,7 +41,10 @@ class Block(nn.Module):
             branch = nn.relu(branch) if number > 1 else branch
             branch = _conv(branch, width, size, stride, f"conv{number}")
             branch = batch_norm(branch, mask, train, f"bn{number}")
-        if self.stride != 1 or inputs.shape[-1] != branch.shape[-1]:
+        if self.padded_shortcut:
+            inputs = inputs[:, :: self.stride, :: self.stride]
+            inputs = jnp.pad(inputs, [(0, 0)] * 3 + [(0, branch.shape[-1] - inputs.shape[-1])])
+        elif self.stride != 1 or inputs.shape[-1] != branch.shape[-1]:
             inputs = _conv(inputs, branch.shape[-1], 1, self.stride, "downsample_0")
             inputs = batch_norm(inputs, mask, train, "downsample_1")
         return nn.relu(inputs + branch)
@@ -50,12 +55,15 @@ class ResNet(nn.Module):
 
     Attributes:
       imagenet_stem: a 7×7 convolution at stride 2 and a max-pool, in place of one 3×3 convolution.
+      padded_shortcuts: where the shape changes, a shortcut skips pixels and adds channels of zeros,
+        in place of a 1×1 convolution.
     """
 
     depths: tuple[int, ...] = (2, 2, 2, 2)
     width: int = 64
     bottleneck: bool = False
     imagenet_stem: bool = False
+    padded_shortcuts: bool = False
     takes_fast_keys: ClassVar[bool] = True
 
     @nn.compact
@@ -77,7 +85,8 @@ class ResNet(nn.Module):
             for index in range(depth):
                 stride = 2 if level > 0 and index == 0 else 1
                 name = f"layer{level + 1}_{index}"
-                block = Block(self.width * 2**level, stride, self.bottleneck, name=name)
+                width = self.width * 2**level
+                block = Block(width, stride, self.bottleneck, self.padded_shortcuts, name=name)
                 maps = block(maps, mask, train)
         maps = maps if sigma is None else gaussian_blur(maps, sigma)
         return maps if maps_only else maps.mean(axis=(1, 2))

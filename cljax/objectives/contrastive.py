@@ -69,3 +69,20 @@ def _mean_log_sum(z: jax.Array, mask: jax.Array) -> jax.Array:
 def _mean_log_sum_jvp(inputs: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
     value, gradient = _value_and_gradient(*inputs)
     return value, (gradient * tangents[0]).sum()
+
+
+def barlow_twins_loss(
+    view_a: jax.Array, view_b: jax.Array, mask: jax.Array, redundancy_weight: float
+) -> jax.Array:
+    """Σ_i (1 − C_ii)² + λ·Σ_{i≠j} C_ij² (Zbontar et al., 2021).
+
+    C [D, D] has the correlations, over the rows of `mask` [B], between the two views [B, D].
+    """
+
+    def standardized(view: jax.Array) -> jax.Array:
+        centred = jnp.where(mask[:, None], view - masked_mean(view, mask), 0)
+        return centred * jax.lax.rsqrt(masked_mean(centred**2, mask) + 1e-5)
+
+    correlations = standardized(view_a).T @ standardized(view_b) / mask.sum().clip(1)
+    identity = jnp.eye(len(correlations))
+    return (jnp.where(identity, 1, redundancy_weight) * (correlations - identity) ** 2).sum()

@@ -162,7 +162,8 @@ def make_sections(runs: Sequence[Run]) -> tuple[list[Section], list[LeftOut]]:
 
 
 def is_of_problem(path: str) -> bool:
-    return path == "benchmark" or path.startswith(("data.", "scenario."))
+    is_of_data = path.startswith(("data.", "scenario.")) and path != "data.unlabelled_source"
+    return path == "benchmark" or is_of_data
 
 
 def _problem(run: Run) -> Settings:

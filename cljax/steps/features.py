@@ -64,13 +64,26 @@ def empty_prototypes(setup: Setup) -> Prototypes:
 
 def prototype_stage(setup: Setup) -> Stage:
     """Returns a pass that adds the task's features to `state.memory["prototypes"]`."""
+    return _adding_stage(setup, "prototypes", "prototypes")
 
+
+def covariance_stage(setup: Setup) -> Stage:
+    """The same for the `ClassCovariances` in `state.memory["classes"]`."""
+    return _adding_stage(setup, "covariances", "classes")
+
+
+def _adding_stage(setup: Setup, name: str, entry: str) -> Stage:
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        features = features_of(setup, state, batch.images)
-        prototypes = state.memory["prototypes"].add(features, batch.labels, batch.mask)
-        return state.with_memory(prototypes=prototypes), {}
+        rows = features_of(setup, state, batch.images), batch.labels, batch.mask
+        return state.with_memory(**{entry: state.memory[entry].add(*rows)}), {}
 
-    return Stage("prototypes", 1, step)
+    return Stage(name, 1, step)
+
+
+def some_classes(classes: jax.Array, most: int, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Draws up to `most` of bool `classes` [K] without replacement. The mask marks real ones."""
+    order = jnp.argsort(jax.random.uniform(key, classes.shape) - classes)[:most]
+    return order, classes[order]
 
 
 class LinearClassifier:

@@ -25,17 +25,25 @@ class Optimizer:
 
     Attributes:
       trained: `params -> those that train`.
+      first_schedule: takes the schedule's place in the first task.
+      first_decay: times the parameters, is added to their gradients in the first task.
     """
 
     name: str
     transformation: optax.GradientTransformation
     trained: Callable[[PyTree], PyTree] = lambda params: params
     schedule: Schedule | None = None
+    first_schedule: Schedule | None = None
+    first_decay: float = 0.0
 
     def init(self, state: State, params: PyTree = None) -> State:
         """Gives it a fresh state for `params`, by default the network's."""
         params = self.trained(state.params if params is None else params)
         return self._keep(state, self.transformation.init(params))
+
+    def restart(self, state: State, key: jax.Array) -> State:
+        """`init`, as a stage's `begin`."""
+        return self.init(state)
 
     def _keep(self, state: State, own: PyTree) -> State:
         own = jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, own)
@@ -49,6 +57,10 @@ class Optimizer:
         `extra` goes to transformations that ask for more, such as the loss as `value`.
         """
         params, gradients = self.trained(params), self.trained(gradients)
+        if self.first_decay:
+            gradients = optax.tree.add_scale(
+                gradients, self.first_decay * (state.task == 0), params
+            )
         fresh = jax.eval_shape(self.transformation.init, params)
         own = jax.tree.map(
             lambda like, x: jax.random.wrap_key_data(x) if _is_key(like) else x,
@@ -57,9 +69,10 @@ class Optimizer:
         )
         update = optax.with_extra_args_support(self.transformation).update
         updates, own = update(gradients, own, params, **extra)
-        if self.schedule:
-            updates = optax.tree.scale(self.schedule(batch), updates)
-        return updates, self._keep(state, own)
+        factor = self.schedule(batch) if self.schedule else 1.0
+        if self.first_schedule:
+            factor = jnp.where(state.task == 0, self.first_schedule(batch), factor)
+        return optax.tree.scale(factor, updates), self._keep(state, own)
 
     def moved(self, params: PyTree, updates: PyTree) -> PyTree:
         return merged(params, optax.apply_updates(self.trained(params), updates))
@@ -91,11 +104,13 @@ def momentum_sgd(rate: float) -> optax.GradientTransformation:
     return optax.chain(optax.add_decayed_weights(5e-4), optax.sgd(rate, 0.9))
 
 
-def schedule(kind: str, milestones: Sequence[int] = (), warmup_epochs: float = 0) -> Schedule:
+def schedule(
+    kind: str, milestones: Sequence[int] = (), warmup_epochs: float = 0, drop: float = 0.1
+) -> Schedule:
     """Returns a factor on the rate that starts anew with each stage, and so with each task.
 
     It rises linearly to 1 over `warmup_epochs`. Then it stays (`constant`), falls to 0 along half
-    a cosine (`cosine`), or falls to a tenth after each of `milestones` epochs (`steps`).
+    a cosine (`cosine`), or is multiplied by `drop` after each of `milestones` epochs (`steps`).
     """
 
     def factor(batch: Batch) -> jax.Array:
@@ -106,6 +121,6 @@ def schedule(kind: str, milestones: Sequence[int] = (), warmup_epochs: float = 0
         if kind == "cosine":
             share = (before - warmup_epochs) / jnp.maximum(epochs - warmup_epochs, 1e-6)
             return warmth * (1 + jnp.cos(jnp.pi * share.clip(0, 1))) / 2
-        return warmth * 0.1 ** sum(batch.epoch >= milestone for milestone in milestones)
+        return warmth * drop ** sum(batch.epoch >= milestone for milestone in milestones)
 
     return factor

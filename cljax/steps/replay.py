@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.keys import split
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.memory import Reservoir
 from cljax.steps.setup import Setup
@@ -30,11 +31,13 @@ def add_batch(state: State, name: str, batch: Batch, key: jax.Array, **given: ja
 offer = add_batch  # its earlier name
 
 
-def filling_stage(name: str) -> Stage:
+def filling_stage(
+    name: str, columns_of: Callable[[State, Batch], Columns] = lambda state, batch: {}
+) -> Stage:
     """Returns a pass that offers all of the task to `state.memory[name]`, and trains nothing."""
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
-        return add_batch(state, name, batch, key), {}
+        return add_batch(state, name, batch, key, **columns_of(state, batch)), {}
 
     return Stage(name, 1, step)
 
@@ -72,3 +75,41 @@ def replay_rule(
         return rule.replace(after_step=remember)
     setup.require_boundaries("method.buffer_update=task_end")
     return rule.replace(closing_stages=(filling_stage("buffer"),))
+
+
+def dark_replay_rule(setup: Setup, buffer_size: int, replay_batch_size: int, draws: int) -> Rule:
+    """As `replay_rule`, with the `logits` that a row had in its step, and several draws."""
+
+    def replay(state: State, key: jax.Array) -> Replay:
+        parts = [state.memory["buffer"].sample(replay_batch_size, k) for k in split(key, draws)]
+        return jax.tree.map(lambda *columns: jnp.concatenate(columns), *parts)
+
+    return replay_rule(
+        setup,
+        buffer_size,
+        replay_batch_size,
+        blank_row=lambda: {"logits": jnp.zeros(setup.num_classes)},
+        columns_of=lambda forward: {"logits": forward.outputs["class"][: forward.batch_size]},
+    ).replace(replay=replay)
+
+
+def answer_replay_rule(
+    setup: Setup,
+    buffer_size: int,
+    replay_batch_size: int,
+    predict: Callable[[State, jax.Array], jax.Array],
+) -> Rule:
+    """As `replay_rule`, with what `predict` gave for a row at the end of its task.
+
+    The columns are `logits` [K], and `known` [K] for the classes that had been seen by then.
+    """
+
+    def blank_row() -> Columns:
+        return {"logits": jnp.zeros(setup.num_classes), "known": jnp.zeros(setup.num_classes, bool)}
+
+    def answers(state: State, batch: Batch) -> Columns:
+        logits = predict(state, batch.images)
+        return {"logits": logits, "known": jnp.broadcast_to(state.seen_classes, logits.shape)}
+
+    rule = replay_rule(setup, buffer_size, replay_batch_size, "task_end", blank_row)
+    return rule.replace(closing_stages=(filling_stage("buffer", answers),))

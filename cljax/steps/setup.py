@@ -80,6 +80,8 @@ class Setup(Replaceable):
       schedule: scales that optimiser's updates.
       first_epochs: the first task's budget, if it has its own.
       has_own_network: whether the backbone is a user's module.
+      first_schedule: the first task's, if it has its own.
+      first_decay: the weight decay that the first task has beyond the optimiser's.
     """
 
     network: Network
@@ -96,6 +98,8 @@ class Setup(Replaceable):
     schedule: Schedule | None = None
     first_epochs: float | None = None
     has_own_network: bool = False
+    first_schedule: Schedule | None = None
+    first_decay: float = 0.0
 
     def freeze(self, *patterns: str) -> Self:
         """Returns the setup in which these layers do not train.
@@ -128,7 +132,8 @@ class Setup(Replaceable):
     def optimizer_for(self, name: str, own: Callable[[float], Any] = optax.sgd) -> Optimizer:
         """Returns the setup's optimiser or, if it has none, `own(learning_rate)`."""
         transformation = self.optimizer or own(self.learning_rate)
-        return Optimizer(name, transformation, self.trained, self.schedule)
+        at_first = self.first_schedule, self.first_decay
+        return Optimizer(name, transformation, self.trained, self.schedule, *at_first)
 
     def epochs_of(self, task: int) -> float:
         return self.first_epochs if task == 0 and self.first_epochs else self.epochs
@@ -186,8 +191,8 @@ class Setup(Replaceable):
         self.require_boundaries(method)
         if not self.is_class_incremental:
             raise UserError(
-                f"{method} keeps one mean for each class, learned in one task, but here every task "
-                "has the same classes. Use a Class-IL benchmark, such as split_mnist."
+                f"{method} needs each class to be learned in one task, but here every task has "
+                "the same classes. Use a Class-IL benchmark, such as split_mnist."
             )
 
     def require_maps(self, user: str, remedy: str) -> list[LayerPath]:

@@ -38,6 +38,7 @@ class Window:
       progress: [K].
       length: [2], the stage's in steps and in epochs.
       features: [K, B, D] of a frozen backbone, for the steps about to be taken, if they are cached.
+      unlabelled: [K, ≥B, H, W, C], for a stage that reads them.
     """
 
     images: jax.Array
@@ -49,6 +50,7 @@ class Window:
     progress: jax.Array
     length: jax.Array
     features: jax.Array | None = None
+    unlabelled: jax.Array | None = None
 
     def batch(self, index: jax.Array) -> Batch:
         rows, labels, ids = shard_rows([self.rows[index], self.labels[index], self.ids[index]])
@@ -58,7 +60,10 @@ class Window:
         else:
             images = self.images.at[rows.clip(0)].get(mode="promise_in_bounds")
         epoch, progress = self.epochs[index], self.progress[index]
-        return Batch(shard_rows(images), labels, rows >= 0, ids, epoch, progress, *self.length)
+        batch = Batch(shard_rows(images), labels, rows >= 0, ids, epoch, progress, *self.length)
+        if self.unlabelled is None:
+            return batch
+        return batch.replace(unlabelled=shard_rows(self.unlabelled[index])[: len(rows)])
 
 
 class Feeder:
@@ -101,7 +106,13 @@ class Feeder:
         progress = (steps / schedule.steps).astype(np.float32)
         small = rows, examples.labels[real], examples.ids[real], steps, epochs, progress
         length = np.array([schedule.steps, schedule.steps / schedule.steps_per_epoch], np.float32)
-        return Window(images, *to_devices((*small, length), self._mesh))
+        window = Window(images, *to_devices((*small, length), self._mesh))
+        if not (schedule.stage.reads_unlabelled and schedule.task.unlabelled):
+            return window
+        rows = schedule.unlabelled_rows(steps[: schedule.steps - start])
+        return dataclasses.replace(
+            window, unlabelled=self._streamed(schedule.task.unlabelled, rows)
+        )
 
     def _resident(self, examples: Examples) -> jax.Array:
         if self._pool is None or self._pool[0] is not examples:

@@ -48,6 +48,13 @@ class Schedule:
         rows = [order(epoch)[batch] for epoch, batch in zip(epochs.tolist(), batches, strict=True)]
         return np.stack(rows), epochs.astype(np.int32)
 
+    def unlabelled_rows(self, steps: np.ndarray) -> np.ndarray:
+        """Returns rows [K, B] of the task's unlabelled images, drawn with replacement."""
+        assert self.task.unlabelled
+        name, size = f"unlabelled {self.stage.name}", len(self.task.unlabelled)
+        randoms = (generator(self.seed, name, self.task_index, step) for step in steps.tolist())
+        return np.stack([random.integers(size, size=self.batch_size) for random in randoms])
+
     def _order(self, epoch: int) -> np.ndarray:
         size = len(self.task.train)
         rows = np.full(self.steps_per_epoch * self.batch_size, -1, np.int32)

@@ -1,0 +1,116 @@
+"""Complementary calibration, CoCa (Ji et al., 2022), in its authors' form with task boundaries."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.keys import split
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, Weight, declare
+from cljax.core import Method, Stage, State
+from cljax.data.augment import resized_crop, turn
+from cljax.models.heads import HiddenLayerHead, LinearHead
+from cljax.models.network import train_forward, with_heads
+from cljax.objectives.classification import cross_entropy, masked_mean, restrict
+from cljax.objectives.contrastive import supcon_loss, unit_rows
+from cljax.steps.replay import dark_replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.supervised import Auxiliary, Forward, supervised, supervised_step
+
+# A crop's shares of the height and the width: two thirds of the area, tall, wide, and whole.
+_CROPS = ((0.815, 0.815), (1.0, 0.665), (0.755, 1.0), (1.0, 1.0))
+_SPREAD, _NEW_SHARE = 0.1, 0.01
+
+
+def propagated(logits: jax.Array, embeddings: jax.Array, mask: jax.Array) -> jax.Array:
+    """Q = 0.9·(I − 0.1·A)⁻¹ O, for logits O [B, K] and A = softmax(Z Zᵀ − 0.1·I) over `mask`."""
+    z = unit_rows(embeddings)
+    affinities = jax.nn.softmax(restrict(z @ z.T - 0.1 * jnp.eye(len(z)), mask))
+    result = logits
+    for _ in range(7):  # each pass gains a digit
+        result = (1 - _SPREAD) * logits + _SPREAD * affinities @ result
+    return result
+
+
+def transformed(images: jax.Array, kinds: jax.Array, key: jax.Array) -> jax.Array:
+    """Takes crop `kinds // 4` of each image, at a random place, and turns it `kinds % 4` times."""
+    sides = jnp.array(images.shape[1:3])
+    sizes = jnp.round(jnp.array(_CROPS)[kinds // 4] * sides)
+    corners = jnp.floor(jax.random.uniform(key, sizes.shape) * (sides - sizes + 1))
+    boxes = jnp.concatenate([corners, sizes], axis=1)
+    return turn(resized_crop(images, boxes, jnp.zeros(len(images), bool)), kinds % 4)
+
+
+@declare(
+    "CoCa",
+    "replays logits that are spread among like images, beside two self-supervised losses",
+    presets={"sample": {"scenario.kind": "split"}},
+    rates=RIVAL_RATES,
+)
+def coca(
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    logit_weight: Weight = 0.1,
+    label_weight: Weight = 1.0,
+    self_supervision_weight: Weight = 0.3,
+) -> Method:
+    """(CE within the task) + α·mean (O − 0.99·stored logits − 0.01·Q)² + β·CE(a second replay).
+
+    O are a replay batch's logits, and Q those `propagated`. The batch and the second replay are
+    also `transformed` in one of 16 ways, for γ·(CE of the way + SupCon between the two views).
+
+    Args:
+      logit_weight: α.
+      label_weight: β.
+      self_supervision_weight: γ.
+    """
+    setup.require_square("CoCa")
+    heads: dict[str, Any] = {"projection": HiddenLayerHead(128), "way": LinearHead(16)}
+    setup = setup.replace(network=with_heads(setup.network, **heads))
+    drawn = min(replay_batch_size, buffer_size)
+
+    def class_loss(state: State, forward: Forward) -> jax.Array:
+        logits, labels, mask = forward.outputs["class"], forward.labels, forward.mask
+        first = slice(forward.batch_size, forward.batch_size + drawn)
+        spread = propagated(logits[first], forward.outputs["projection"][first], mask[first])
+        stored = forward.replayed["logits"][:drawn]
+        targets = stored + _NEW_SHARE * (jax.lax.stop_gradient(spread) - stored)
+        squares = jnp.square(logits[first] - targets).mean(axis=1)
+        second = mask & (jnp.arange(len(mask)) >= first.stop)
+        return (
+            cross_entropy(restrict(logits, state.task_classes), labels, forward.current)
+            + logit_weight * masked_mean(squares, mask[first])
+            + label_weight * cross_entropy(restrict(logits, state.seen_classes), labels, second)
+        )
+
+    def with_self_supervision(loss: jax.Array, forward: Forward, key: jax.Array) -> jax.Array:
+        if not self_supervision_weight:
+            return loss
+        kind_key, crop_key, dropout_key = split(key, 3)
+        inputs, plain, labels, mask = shard_rows(
+            [
+                jnp.concatenate([rows[: forward.batch_size], rows[-drawn:]])
+                for rows in (
+                    forward.inputs,
+                    forward.outputs["projection"],
+                    forward.labels,
+                    forward.mask,
+                )
+            ]
+        )
+        kinds = jax.random.randint(kind_key, mask.shape, 0, 16)
+        given = forward.params, forward.batch_stats, transformed(inputs, kinds, crop_key), mask
+        outputs, _ = train_forward(setup.network, *given, dropout_key, tuple(heads))
+        contrast = supcon_loss(plain, outputs["projection"], labels, mask=mask)
+        way = cross_entropy(outputs["way"], kinds, mask)
+        return loss + self_supervision_weight * (way + contrast)
+
+    rule = dark_replay_rule(setup, buffer_size, replay_batch_size, 2).replace(class_loss=class_loss)
+    auxiliary = Auxiliary(heads, lambda inputs, key: (inputs, key), with_self_supervision)
+    stages = setup.each_task(Stage("coca", setup.epochs, supervised_step(setup, rule, auxiliary)))
+    return Method(
+        init=supervised(setup, rule).init, stages=stages, predict=setup.predict, setup=setup
+    )

@@ -1,0 +1,36 @@
+"""Function distance regularisation, FDR (Benjamin, Rolnick and Kording, 2019)."""
+
+import jax
+
+from cljax.config.benchmarks import RIVAL_RATES
+from cljax.config.declaring import BatchSize, BufferSize, Weight, declare
+from cljax.core import State
+from cljax.objectives.classification import cross_entropy
+from cljax.objectives.distillation import feature_distillation
+from cljax.steps.replay import answer_replay_rule
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Supervised, supervised
+
+
+@declare("FDR", "holds the probabilities of stored images where they were", rates=RIVAL_RATES)
+def fdr(
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    distance_weight: Weight = 1.0,
+) -> Supervised:
+    """CE(batch) + λ·mean ‖softmax h(x′) − p′‖, with p′ what x′ got at the end of its task.
+
+    Args:
+      distance_weight: λ.
+    """
+    setup.require_boundaries("FDR")
+
+    def class_loss(state: State, forward: Forward) -> jax.Array:
+        logits, replay = forward.outputs["class"], slice(forward.batch_size, None)
+        now, then = jax.nn.softmax(logits[replay]), jax.nn.softmax(forward.replayed["logits"])
+        distance = feature_distillation(now, then, forward.mask[replay])
+        return cross_entropy(logits, forward.labels, forward.current) + distance_weight * distance
+
+    rule = answer_replay_rule(setup, buffer_size, replay_batch_size, setup.predict)
+    return supervised(setup, rule.replace(class_loss=class_loss))

@@ -1,0 +1,127 @@
+"""Class-incremental learning by dual augmentation, IL2A (Zhu et al., 2021)."""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.backends.keys import split, standard_key
+from cljax.config.benchmarks import PHOTOS, budget
+from cljax.config.declaring import Positive, Weight, between, declare
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.memory.class_covariances import ClassCovariances
+from cljax.models.heads import LinearHead
+from cljax.models.network import apply_heads, train_forward, with_heads
+from cljax.objectives.classification import cross_entropy, restrict
+from cljax.steps.features import covariance_stage, feature_size, some_classes
+from cljax.steps.heads import class_kernel, with_new_heads
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.teacher import Teacher, renew_teacher
+
+_PRESETS = {"sample": {"scenario.kind": "split"}, PHOTOS: budget(101, 64, 2e-4, (45, 90))}
+_MOST_PAIRS = 1225  # of 50 classes; in a larger task, pairs share outputs
+
+
+def mixtures(
+    inputs: jax.Array, places: jax.Array, mask: jax.Array, key: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Mixes each image about evenly with another of the batch.
+
+    Returns the mixtures, the number of each pair of classes, and which mix two different ones.
+    `places` [B] are the classes, counted within the task.
+    """
+    order_key, weight_key = jax.random.split(standard_key(key))
+    partners = jax.random.permutation(order_key, len(mask))
+    weights = jax.random.beta(weight_key, 20, 20, (len(mask), 1, 1, 1))
+    weights = jnp.where(jnp.abs(weights - 0.5) > 0.1, 0.5, weights)
+    low, high = jnp.minimum(places, places[partners]), jnp.maximum(places, places[partners])
+    mixed = weights * inputs + (1 - weights) * inputs[partners]
+    return mixed, high * (high - 1) // 2 + low, mask & mask[partners] & (low < high)
+
+
+def spread_of_logits(kernel: jax.Array, labels: jax.Array, covariances: jax.Array) -> jax.Array:
+    """(w_j − w_y)ᵀ Σ_y (w_j − w_y) as [B, K], for weights [D, K] and covariances [B, D, D]."""
+    gaps = kernel - kernel.T[labels][:, :, None]
+    return (gaps * (covariances @ gaps)).sum(axis=1)
+
+
+@declare(
+    "IL2A",
+    "mixtures as further classes, and old classes' means with their covariances",
+    presets=_PRESETS,
+    optimizer="adam",
+)
+def il2a(
+    setup: Setup,
+    temperature: Positive = 0.1,
+    shuffles: Annotated[int, between(0, 16)] = 4,
+    spread_weight: Weight = 1.25,
+    prototype_weight: Weight = 10.0,
+    distillation_weight: Weight = 10.0,
+) -> Method:
+    """CE over classes and pairs of new ones + λ·CE(old means) + γ·‖F − the teacher's‖.
+
+    A pair's images are mixtures of its two classes. For an old mean μ_y, logit j gains
+    ρ·(w_j − w_y)ᵀ Σ_y (w_j − w_y), which stands for endless draws from the class's Gaussian. The
+    last norm is over the features F of the whole batch.
+
+    Args:
+      temperature: divides the logits.
+      shuffles: each adds a batch of mixtures.
+      spread_weight: ρ.
+      prototype_weight: λ.
+      distillation_weight: γ.
+    """
+    setup.require_new_classes("IL2A")
+    classes = setup.num_classes
+    pairs, plain = min(classes * (classes - 1) // 2, _MOST_PAIRS), setup.network
+    setup = setup.replace(network=with_heads(plain, pair=LinearHead(pairs)))
+    optimizer = setup.optimizer_for("adam", optax.adam)
+
+    def init(key: jax.Array) -> State:
+        return optimizer.init(setup.new_state(key)).with_memory(
+            teacher=Teacher.empty(plain, setup.image_shape, classes),
+            classes=ClassCovariances.empty(classes, feature_size(setup)),
+        )
+
+    def begin(state: State, key: jax.Array) -> State:
+        return optimizer.init(with_new_heads(setup, state, key, "pair"))
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        augment_key, dropout_key, class_key, *mix_keys = split(key, 3 + shuffles)
+        images = setup.training_inputs(batch.images, augment_key)
+        places, count = state.task_classes.cumsum()[batch.labels] - 1, state.task_classes.sum()
+        parts = [(images, batch.labels, batch.mask)]
+        for mixed, pair, is_real in (mixtures(images, places, batch.mask, k) for k in mix_keys):
+            parts.append((mixed, classes + pair % pairs, is_real))
+        inputs, labels, mask = shard_rows([jnp.concatenate(x) for x in zip(*parts, strict=True)])
+        in_use = jnp.arange(pairs) < (count * (count - 1) // 2 if shuffles else 0)
+        teacher, gaussians = state.memory["teacher"], state.memory["classes"]
+        past = teacher.outputs(plain, inputs, (), state)["features"]
+        old, is_old = some_classes(teacher.classes, len(batch.mask), class_key)
+        covariances = gaussians.scatters[old] / (gaussians.counts[old] - 1).clip(1)[:, None, None]
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            heads = "class", "pair"
+            outputs, stats = train_forward(
+                setup.network, params, state.batch_stats, inputs, mask, dropout_key, heads
+            )
+            logits = jnp.concatenate([outputs[name] for name in heads], axis=1) / temperature
+            new = cross_entropy(
+                restrict(logits, jnp.append(state.seen_classes, in_use)), labels, mask
+            )
+            of_old = apply_heads(plain, params, gaussians.means[old], ("class",))["class"]
+            of_old += spread_weight * spread_of_logits(class_kernel(params), old, covariances)
+            recall = cross_entropy(restrict(of_old / temperature, state.seen_classes), old, is_old)
+            squares = jnp.square(outputs["features"] - past).sum(where=mask[:, None])
+            drift = teacher.exists * jnp.sqrt(squares + 1e-8)
+            return new + prototype_weight * recall + distillation_weight * drift, stats
+
+        return optimizer.descend(state, batch, loss_of)
+
+    stages = setup.each_task(Stage("il2a", setup.epochs, step, begin), covariance_stage(setup))
+    return Method(
+        init=init, stages=stages, predict=setup.predict, end_task=renew_teacher, setup=setup
+    )

@@ -1,0 +1,157 @@
+"""Parameter generation and model adaptation, PGMA (Hu et al., 2019)."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from cljax.backends.keys import split, standard_key
+from cljax.config.benchmarks import PHOTOS, budget
+from cljax.config.declaring import BatchSize, Count, Weight, declare
+from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
+from cljax.data.augment import to_float
+from cljax.models.maps import watched
+from cljax.models.network import Outputs, eval_forward, merged, train_forward
+from cljax.objectives.classification import cross_entropy, masked_mean
+from cljax.objectives.generative import maximum_mean_discrepancy
+from cljax.steps.features import feature_size
+from cljax.steps.setup import Setup
+from cljax.steps.sharding import shard_rows
+from cljax.steps.teacher import Teacher, renew_teacher
+
+_PRESETS = {"sample": {"scenario.kind": "split"}, PHOTOS: budget(5, 100, 0.0)}
+_RECONSTRUCTION_WEIGHT, _PRIOR_WEIGHT, _DECODER_WEIGHT = 0.05, 10.0, 0.01
+
+
+class _Perceptron(nn.Module):
+    """Maps rows through two hidden layers to arrays [B, *shape]."""
+
+    width: int
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, rows: jax.Array) -> jax.Array:
+        rows = rows.reshape(len(rows), -1)
+        for _ in range(2):
+            rows = nn.relu(nn.Dense(self.width)(rows))
+        return nn.DenseGeneral(self.shape, kernel_init=nn.initializers.normal(0.01))(rows)
+
+
+def squared_change(now: jax.Array, then: jax.Array) -> jax.Array:
+    """Summed over the last axis, and averaged over the images and a map's positions."""
+    return jnp.square((now - then).astype(jnp.float32)).sum(axis=-1).mean()
+
+
+@declare(
+    "PGMA",
+    "generates a part of the head for each image, and replays an autoencoder's samples",
+    presets=_PRESETS,
+    optimizer="adam",
+)
+def pgma(
+    setup: Setup,
+    replay_batch_size: BatchSize = 32,
+    code_size: Count = 32,
+    width: Count = 256,
+    generated_units: Count = 80,
+    layer_weight: Weight = 0.05,
+    encoder_weight: Weight = 1.0,
+) -> Method:
+    """CE + a Wasserstein autoencoder's loss + the drift on images that its last decoder draws.
+
+    From an image's code, a generator adds to the head's weights for the first features. The drift
+    is α·(the squared change of each layer's output) + β·(the codes') + 0.01·(the decoded images',
+    and the error of encoding those again).
+
+    Args:
+      replay_batch_size: the decoded images in a step.
+      code_size: of the autoencoder.
+      width: of the hidden layers in the encoder, the decoder and the generator.
+      generated_units: the features whose weights are generated.
+      layer_weight: α.
+      encoder_weight: β.
+    """
+    setup.require_boundaries("PGMA")
+    network, units = setup.network, min(generated_units, feature_size(setup))
+    optimizer = setup.optimizer_for("adam", lambda rate: optax.adam(rate, b1=0.5))
+    pixels = math.prod(setup.image_shape)
+    shapes = {
+        "encoder": (code_size,),
+        "decoder": (pixels,),
+        "generator": (units, setup.num_classes),
+    }
+
+    def part(name: str, params: PyTree, rows: jax.Array) -> Any:
+        return _Perceptron(width, shapes[name]).apply({"params": params[name]}, rows)
+
+    def encode(params: PyTree, images: jax.Array) -> jax.Array:
+        return part("encoder", params, images - 0.5)
+
+    def decode(params: PyTree, codes: jax.Array) -> jax.Array:
+        """[B, H·W·C], from 0 to 1."""
+        return nn.sigmoid(part("decoder", params, codes))
+
+    def logits_of(params: PyTree, outputs: Outputs, codes: jax.Array) -> jax.Array:
+        weights = part("generator", params, codes)
+        return outputs["class"] + (outputs["features"][:, :units, None] * weights).sum(axis=1)
+
+    def layers_of(params: PyTree, stats: PyTree, inputs: jax.Array) -> list[jax.Array]:
+        """The codes, each of the backbone's linear layers' outputs, and last the logits."""
+        found = [encode(params, inputs)]
+
+        def note(module: nn.Module, options: Any, output: Any) -> Any:
+            if isinstance(module, nn.Dense | nn.Conv) and module.path[0] == "backbone":
+                found.append(output)
+            return output
+
+        outputs = watched(note, lambda: eval_forward(network, params, stats, inputs))
+        return [*found, logits_of(params, outputs, found[0])]
+
+    def init(key: jax.Array) -> State:
+        state, own = setup.new_state(key), {}
+        for (name, shape), own_key in zip(shapes.items(), split(key, 3), strict=True):
+            blank = jnp.zeros((1, pixels if name == "encoder" else code_size))
+            own[name] = _Perceptron(width, shape).init(standard_key(own_key), blank)["params"]
+        teacher = Teacher.empty(network, setup.image_shape, setup.num_classes)
+        teacher = Teacher(teacher.params | own, teacher.batch_stats, teacher.classes)
+        return optimizer.init(state.replace(params=state.params | own)).with_memory(teacher=teacher)
+
+    def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        augment_key, dropout_key, prior_key, draw_key = split(key, 4)
+        inputs, mask = setup.training_inputs(batch.images, augment_key), batch.mask
+        teacher = state.memory["teacher"]
+        past = merged(state.params, teacher.params)
+        drawn = shard_rows(jax.random.normal(draw_key, (replay_batch_size, code_size)))
+        decoded = decode(past, drawn)
+        recalled = decoded.reshape(-1, *setup.image_shape)
+        then = layers_of(past, teacher.batch_stats, recalled)
+
+        def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
+            outputs, stats = train_forward(
+                network, params, state.batch_stats, inputs, mask, dropout_key
+            )
+            codes = encode(params, inputs)
+            errors = jnp.square(decode(params, codes) - inputs.reshape(len(mask), -1)).sum(axis=1)
+            prior = jax.random.normal(prior_key, codes.shape)
+            loss = cross_entropy(logits_of(params, outputs, codes), batch.labels, mask)
+            loss += _RECONSTRUCTION_WEIGHT * masked_mean(errors, mask)
+            loss += _PRIOR_WEIGHT * maximum_mean_discrepancy(codes, prior, mask)
+            now = layers_of(params, state.batch_stats, recalled)
+            of_codes, *of_layers = map(squared_change, now, then)
+            again = decode(params, drawn)
+            of_decoder = squared_change(again, decoded) + squared_change(
+                encode(params, again), drawn
+            )
+            drift = layer_weight * sum(of_layers) + encoder_weight * of_codes
+            return loss + jnp.where(teacher.exists, drift + _DECODER_WEIGHT * of_decoder, 0), stats
+
+        return optimizer.descend(state, batch, loss_of)
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        return layers_of(state.params, state.batch_stats, to_float(images))[-1]
+
+    stages = setup.each_task(Stage("pgma", setup.epochs, step))
+    return Method(init=init, stages=stages, predict=predict, end_task=renew_teacher, setup=setup)

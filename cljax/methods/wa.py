@@ -1,0 +1,59 @@
+"""Weight aligning, WA (Zhao et al., 2020)."""
+
+import functools
+
+import jax
+
+from cljax.config.benchmarks import RIVAL_RATES, WITH_EXEMPLARS
+from cljax.config.declaring import BatchSize, BufferSize, Candidates, Positive, declare
+from cljax.core import PyTree, State
+from cljax.steps.exemplars import alignment, balanced_distillation, exemplar_rule, herd
+from cljax.steps.features import features_of
+from cljax.steps.heads import class_kernel, with_class_kernel
+from cljax.steps.setup import Setup
+from cljax.steps.supervised import Forward, Supervised, supervised
+from cljax.steps.teacher import Teacher, renew_teacher
+
+
+@declare(
+    "WA",
+    "exemplars and distillation, then new classes' weights scaled to the old ones' length",
+    presets=WITH_EXEMPLARS,
+    rates=RIVAL_RATES,
+)
+def wa(
+    setup: Setup,
+    buffer_size: BufferSize = 200,
+    replay_batch_size: BatchSize = 32,
+    candidates: Candidates = 2000,
+    temperature: Positive = 2.0,
+    align: bool = True,
+) -> Supervised:
+    """(1 − λ)·CE + λ·distillation on the batch and herded exemplars, with λ = old / seen classes.
+
+    After a task, each new class's weights are multiplied by mean ‖w_old‖ / mean ‖w_new‖.
+
+    Args:
+      temperature: of the distillation.
+      align: false leaves the weights as they are, as a control.
+    """
+    setup.require_new_classes("WA")
+    rule = exemplar_rule(setup, buffer_size, replay_batch_size, candidates)
+
+    def init_memory(params: PyTree) -> dict[str, PyTree]:
+        teacher = Teacher.empty(setup.network, setup.image_shape, setup.num_classes)
+        return rule.init_memory(params) | {"teacher": teacher}
+
+    def class_loss(state: State, forward: Forward) -> jax.Array:
+        past = state.memory["teacher"].outputs(setup.network, forward.inputs, state=state)["class"]
+        rows = forward.outputs["class"], past, forward.labels, forward.mask
+        return balanced_distillation(state, *rows, temperature)
+
+    def end_task(state: State) -> State:
+        if align:
+            kernel = class_kernel(state.params)
+            state = with_class_kernel(state, kernel * alignment(state, kernel))
+        return renew_teacher(herd(state, functools.partial(features_of, setup))[0])
+
+    own = rule.replace(init_memory=init_memory, class_loss=class_loss, end_task=end_task)
+    return supervised(setup, own)

@@ -1,0 +1,51 @@
+"""A class-conditional image generator, as a plain function of its weights, so they can be masked.
+
+It has no bias and no normalisation. So channels whose weights are zero change nothing, and a
+generator can be widened.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from cljax.models.layers import conv_3x3
+
+Weights = dict[str, jax.Array]
+
+_FIRST_SIDE = 4
+
+
+def _doublings(image_shape: Sequence[int]) -> int:
+    return max(math.ceil(math.log2(max(image_shape[:2]) / _FIRST_SIDE)), 1)
+
+
+def init_generator(
+    key: jax.Array, image_shape: Sequence[int], classes: int, noise_size: int, width: int
+) -> Weights:
+    """Draws the weights at He's scale."""
+    first = _FIRST_SIDE, _FIRST_SIDE, width
+    shapes = {"noise": ((noise_size, *first), 2 * noise_size), "class": ((classes, *first), 2)}
+    for index in range(1, _doublings(image_shape)):
+        shapes[f"conv{index}"] = (3, 3, width, width), 9 * width
+    shapes["pixels"] = (3, 3, width, 4 * image_shape[2]), 9 * width
+    keys = jax.random.split(key, len(shapes))
+    return {
+        name: jax.random.normal(own_key, shape) * (2 / inputs) ** 0.5
+        for own_key, (name, (shape, inputs)) in zip(keys, shapes.items(), strict=True)
+    }
+
+
+def generate(
+    weights: Weights, noise: jax.Array, labels: jax.Array, image_shape: Sequence[int]
+) -> jax.Array:
+    """Maps noise [B, Z] and labels [B] to images [B, H, W, C] from 0 to 1."""
+    maps = jax.nn.relu(jnp.tensordot(noise, weights["noise"], 1) + weights["class"][labels])
+    for index in range(1, _doublings(image_shape)):
+        maps = jax.nn.relu(conv_3x3(maps.repeat(2, 1).repeat(2, 2), weights[f"conv{index}"]))
+    # The last doubling gives each position four pixels, which spares a convolution at full size.
+    size, side = maps.shape[:2]
+    pixels = conv_3x3(maps, weights["pixels"]).reshape(size, side, side, 2, 2, -1).swapaxes(2, 3)
+    pixels = pixels.reshape(size, 2 * side, 2 * side, -1)
+    return jax.nn.sigmoid(jax.image.resize(pixels, (size, *image_shape), "linear"))

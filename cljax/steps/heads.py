@@ -1,0 +1,25 @@
+"""Reads, changes and renews the heads in a state."""
+
+import jax
+
+from cljax.core import PyTree, State
+from cljax.models.network import init_network, merged
+from cljax.steps.setup import Setup
+
+
+def class_kernel(params: PyTree) -> jax.Array:
+    """The linear class head's weights [D, K]."""
+    return params["heads_class"]["dense"]["kernel"]
+
+
+def with_class_kernel(state: State, kernel: jax.Array) -> State:
+    return state.replace(
+        params=merged(state.params, {"heads_class": {"dense": {"kernel": kernel}}})
+    )
+
+
+def with_new_heads(setup: Setup, state: State, key: jax.Array, *names: str) -> State:
+    """Draws those heads' parameters anew."""
+    fresh = init_network(setup.network, key, setup.image_shape)[0]
+    heads = {f"heads_{name}": fresh[f"heads_{name}"] for name in names}
+    return state.replace(params=state.params | heads)
