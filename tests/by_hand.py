@@ -1,8 +1,9 @@
 """A network of one hidden layer in float64 NumPy, with gradients by finite differences."""
 
+import flax.linen as nn
 import jax
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 from support import make_batch
 
 from cljax.methods import Setup
@@ -14,6 +15,24 @@ RATE, KEY, SHAPE = 0.3, jax.random.key(0), (2, 2, 1)
 NETWORK = Network(MLP((6,)), {"class": LinearHead(4)}, mean=(0.5,), std=(0.25,))
 SETUP = Setup(NETWORK, SHAPE, 4, learning_rate=RATE)
 OLD, NEW = [0, 1], [2, 3]
+
+
+class OneConv(nn.Module):
+    @nn.compact
+    def __call__(self, images):
+        return nn.relu(nn.Conv(2, (3, 3), name="conv")(images)).reshape(len(images), -1)
+
+
+CONV_SETUP = SETUP.replace(network=NETWORK.clone(backbone=OneConv()))
+
+
+def conv(layer, maps):
+    padded, (height, width) = np.pad(maps, [(0, 0), (1, 1), (1, 1), (0, 0)]), maps.shape[1:3]
+    shifted = (
+        padded[:, top : top + height, left : left + width] @ layer["kernel"][top, left]
+        for top, left in np.ndindex(3, 3)
+    )
+    return sum(shifted) + layer.get("bias", 0)
 
 
 def batch_of(seed, labels):
@@ -53,6 +72,11 @@ def unit(rows):
 def cross_entropy(scores, labels, classes=(0, 1, 2, 3)):
     logs = log_softmax(scores[:, list(classes)], axis=1)
     return -np.mean([row[list(classes).index(y)] for row, y in zip(logs, labels, strict=True)])
+
+
+def distillation(scores, past, classes, temperature=2.0):
+    targets = softmax(past[:, classes] / temperature, axis=1)
+    return -(targets * log_softmax(scores[:, classes] / temperature, axis=1)).sum(axis=1).mean()
 
 
 def plain_loss(batch):
@@ -95,6 +119,21 @@ class Walk:
         )
         return self.state
 
+    def next_task(self, classes):
+        task = int(self.state.task) + 1
+        self.state = self.enter(classes).replace(task=np.int32(task))
+        if self.method.grow:
+            self.state = jax.jit(self.method.grow, static_argnums=1)(self.state, task, KEY)
+        return self.state
+
+    def apply(self, hook):
+        self.state = jax.jit(hook)(self.state, KEY)
+        return self.state
+
+    def end_task(self):
+        self.state = jax.jit(self.method.end_task)(self.state)
+        return self.state
+
     def step(self, batch, stage=0, task=0):
         step = self.method.stages(task)[stage].step
         self.state, self.metrics = jax.jit(step)(self.state, batch, KEY)
@@ -104,5 +143,4 @@ class Walk:
         self.enter(real(batch)[1])
         for stage in range(len(self.method.stages(task))):
             self.step(batch, stage, task)
-        self.state = jax.jit(self.method.end_task)(self.state)
-        return self.state
+        return self.end_task()

@@ -41,7 +41,8 @@ def _programs_of(method: Method, programs: Programs, tasks: Sequence[Task]) -> I
         calls.append((method.end_task, state))
         for stage in method.stages(task):
             yield str((stage.name, stage.epochs, stage.start, stage.steps))
-            calls.append((stage.step, state, batch, key))
+            others = images if stage.reads_unlabelled and tasks[task].unlabelled else None
+            calls.append((stage.step, state, batch.replace(unlabelled=others), key))
             calls += [(hook, state, key) for hook in (stage.begin, stage.end) if hook]
         for function, *inputs in calls:
             if method.grow or function not in seen:

@@ -126,7 +126,7 @@ def dgm(
             return paint(memory["generator"]["weights"], masks, labels, noise_key), labels
 
         images, labels = jax.lax.map(of_task, (memory["masks"], memory["tasks"], split(key, tasks)))
-        return images.reshape(-1, *shape), labels.ravel()
+        return images.reshape(-1, *shape).clip(0, 1), labels.ravel()
 
     def step(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
         augment_key, dropout_key, noise_key, recall_key, between_key = split(key, 5)
@@ -152,7 +152,9 @@ def dgm(
 
         def critic_loss(params: PyTree) -> tuple[jax.Array, PyTree]:
             def score(images: jax.Array) -> jax.Array:
-                return eval_forward(network, params, state.batch_stats, images, _HEADS)["critic"]
+                # With running statistics, the penalty would shrink weights that BatchNorm undoes.
+                given = params, state.batch_stats, images, mask, dropout_key
+                return train_forward(network, *given, _HEADS)[0]["critic"][:, 0] * mask
 
             outputs, stats = train_forward(
                 network, params, state.batch_stats, inputs, rows, dropout_key, _HEADS

@@ -1,7 +1,7 @@
 """A class-conditional image generator, as a plain function of its weights, so they can be masked.
 
-It has no bias and no normalisation. So channels whose weights are zero change nothing, and a
-generator can be widened.
+It has no bias and no statistics of a batch. So channels whose weights are zero change nothing, and
+a generator can be widened.
 """
 
 import math
@@ -37,15 +37,24 @@ def init_generator(
     }
 
 
+def _activated(maps: jax.Array) -> jax.Array:
+    """A leaky ReLU, and then length 1 at each position."""
+    maps = jax.nn.leaky_relu(maps, 0.2)
+    return maps * jax.lax.rsqrt(jnp.square(maps).sum(axis=-1, keepdims=True) + 1e-8)
+
+
 def generate(
     weights: Weights, noise: jax.Array, labels: jax.Array, image_shape: Sequence[int]
 ) -> jax.Array:
-    """Maps noise [B, Z] and labels [B] to images [B, H, W, C] from 0 to 1."""
-    maps = jax.nn.relu(jnp.tensordot(noise, weights["noise"], 1) + weights["class"][labels])
+    """Maps noise [B, Z] and labels [B] to images [B, H, W, C].
+
+    Their range is left to the critic: a sigmoid would stick at black where most pixels are black.
+    """
+    maps = _activated(jnp.tensordot(noise, weights["noise"], 1) + weights["class"][labels])
     for index in range(1, _doublings(image_shape)):
-        maps = jax.nn.relu(conv_3x3(maps.repeat(2, 1).repeat(2, 2), weights[f"conv{index}"]))
+        maps = _activated(conv_3x3(maps.repeat(2, 1).repeat(2, 2), weights[f"conv{index}"]))
     # The last doubling gives each position four pixels, which spares a convolution at full size.
     size, side = maps.shape[:2]
     pixels = conv_3x3(maps, weights["pixels"]).reshape(size, side, side, 2, 2, -1).swapaxes(2, 3)
     pixels = pixels.reshape(size, 2 * side, 2 * side, -1)
-    return jax.nn.sigmoid(jax.image.resize(pixels, (size, *image_shape), "linear"))
+    return 0.5 + jax.image.resize(pixels, (size, *image_shape), "linear")

@@ -27,6 +27,6 @@ def maximum_mean_discrepancy(codes: jax.Array, prior: jax.Array, mask: jax.Array
 def gradient_penalty(
     critic: Callable[[jax.Array], jax.Array], images: jax.Array, mask: jax.Array
 ) -> jax.Array:
-    """The mean of (‖∇ critic(x)‖ − 1)² (Gulrajani et al., 2017). `critic` scores each row alone."""
+    """The mean of (‖∇ critic(x)‖ − 1)² (Gulrajani et al., 2017)."""
     slopes = jax.grad(lambda x: critic(x).sum())(images).reshape(len(images), -1)
     return masked_mean((jnp.sqrt(jnp.square(slopes).sum(axis=1) + 1e-12) - 1) ** 2, mask)

@@ -193,9 +193,15 @@ def _s2c2il() -> Iterator[Published]:
         ),
         (_method("pass") | network, "- 43.15±0.31 34.89±0.75 24.03±0.74 -"),
         (_method("fetril") | network, "- 40.88±1.18 35.47±1.15 32.50±1.03 -"),
+        (_method("dgm") | network, "50.53±0.46 28.23±0.75 25.43±0.14 24.09±0.19 73.01±0.77"),
+        (_method("muc") | network, "- 33.86±0.72 28.05±1.22 22.07±0.9 -"),
+        (_method("il2a") | network, "- 43.29±0.43 32.63±0.86 21.45±0.67 -"),
+        (_method("ssre") | network, "- 41.06±0.87 36.82±0.7 31.35±1.0 -"),
     ]
     note = "The paper gives the network, and no other setting."
     yield from _table(f"{S2C2IL}, Table 1", columns, rows, POOLED, note)
+    rows, note = [(_method("pgma") | network, "40.47")], "Quoted there from Hu et al. (2019)."
+    yield from _table(f"{S2C2IL}, Table 1", [cifar10], rows, POOLED, note)
     rows = [
         (_method("icarl", 200), "7.53±0.79"),
         (_method("er", 200), "8.49±0.16"),
@@ -203,6 +209,8 @@ def _s2c2il() -> Iterator[Published]:
         (_method("der", 200), "11.87±0.78"),
         (_method("derpp", 200), "10.96±1.17"),
         (_method("co2l", 200), "13.88±0.42"),
+        (_method("dualnet", 200), "9.53±0.53"),
+        (_method("coca", 200), "12.78"),
     ]
     note = "Quoted there from other papers, with no buffer size; 200 is assumed."
     yield from _table(f"{S2C2IL}, Table 4", [_on("tiny_imagenet")], rows, note=note)
@@ -233,6 +241,12 @@ def _comparisons() -> Iterator[Published]:
     note = "The protocol matches; the paper's rates and weights may differ."
     yield from _table(DER, sized("rot_mnist") + sized("cifar10"), rows, note=note)
     yield from _table(CO2L, sized("cifar10"), [(_method("co2l"), "65.57 74.26")], note=note)
+
+
+def _pycil() -> Iterator[Published]:
+    rows = [(_method("bic"), "51 49"), (_method("wa"), "52 56"), (_method("der_expand"), "59 62")]
+    columns, note = [_on("cifar100_b0"), _on("cifar100_b50")], "Read from a plot, to about a point."
+    return _table("PyCIL (Zhou et al., 2023)", columns, rows, POOLED, note)
 
 
 def _online() -> Iterator[Published]:
@@ -280,6 +294,6 @@ def _on_a_shorter_stream() -> Iterator[Published]:
     return _table(DER, columns, rows, note="Its MNIST-360 has three rounds, and cljax's has six.")
 
 
-FIGURES = (*_tarc(), *_s2c2il(), *_comparisons(), *_online(), *_on_a_vit())
+FIGURES = (*_tarc(), *_s2c2il(), *_comparisons(), *_pycil(), *_online(), *_on_a_vit())
 # No config gives these figures' protocol, so a report never shows them.
 UNMATCHED = tuple(_on_a_shorter_stream())

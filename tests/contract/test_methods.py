@@ -65,7 +65,7 @@ class WholeRun:
 
     def saved_state(self, workdir):
         checkpoints = Checkpoints(RunFolder(workdir).checkpoints)
-        return leaves(checkpoints.restore(self.programs.abstract_state())[0])
+        return leaves(checkpoints.restore(self.programs.abstract_state)[0])
 
     def compiled_step(self, stage, state, window):
         state, window = to_devices(jax.tree.map(np.array, (state, window)), self.programs.mesh)
@@ -93,8 +93,9 @@ def quick_compilation():
 def test_each_stage_is_traced_once_although_tasks_differ_in_size(whole):
     assert len({task["train_size"] for task in whole.results["tasks"]}) == 2
     tasks = range(len(whole.experiment.training_tasks))
-    names = {stage.name for task in tasks for stage in whole.programs.method.stages(task)}
-    assert whole.traces_of_run == dict.fromkeys(names, 1)
+    method = whole.programs.method
+    names = {stage.name for task in tasks for stage in method.stages(task)}
+    assert whole.traces_of_run == dict.fromkeys(names, len(tasks) if method.grow else 1)
 
 
 def test_a_jitted_step_equals_the_eager_one(digits, tmp_path):
