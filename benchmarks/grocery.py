@@ -108,7 +108,8 @@ def _pixels(path: Path, how: dict[str, Any]) -> np.ndarray:
     image = Image.open(path).convert("RGB")
     size = [int(how["scaled_height"] * side / min(image.size)) for side in image.size]
     image = image.resize((size[0], size[1]), Image.Resampling[how["interpolation"].upper()])
-    left, top = (image.width - how["width"]) // 2, (image.height - how["height"]) // 2
+    whole = int if "rounds down" in how["steps"] else round
+    left, top = whole((image.width - how["width"]) / 2), whole((image.height - how["height"]) / 2)
     return np.array(image.crop((left, top, left + how["width"], top + how["height"])))
 
 

@@ -69,10 +69,12 @@ class Optimizer:
         )
         update = optax.with_extra_args_support(self.transformation).update
         updates, own = update(gradients, own, params, **extra)
-        factor = self.schedule(batch) if self.schedule else 1.0
-        if self.first_schedule:
-            factor = jnp.where(state.task == 0, self.first_schedule(batch), factor)
-        return optax.tree.scale(factor, updates), self._keep(state, own)
+        if self.schedule:
+            factor = self.schedule(batch)
+            if self.first_schedule:
+                factor = jnp.where(state.task == 0, self.first_schedule(batch), factor)
+            updates = optax.tree.scale(factor, updates)
+        return updates, self._keep(state, own)
 
     def moved(self, params: PyTree, updates: PyTree) -> PyTree:
         return merged(params, optax.apply_updates(self.trained(params), updates))
