@@ -1,0 +1,19 @@
+"""Bias correction, BiC.
+
+    python -m cljax.main --config configs/bic.py[:BENCHMARK]
+
+The settings that matter most, as they are on the bundled sample (five tasks of two digits):
+
+    --config.train.epochs=5
+    --config.train.learning_rate=0.1
+    --config.method.buffer_size=200
+    --config.method.correct=True
+"""
+
+from ml_collections import ConfigDict
+
+from cljax.config import make_config
+
+
+def get_config(benchmark: str = "") -> ConfigDict:
+    return make_config("bic", benchmark)

@@ -1,0 +1,19 @@
+"""CoCa.
+
+    python -m cljax.main --config configs/coca.py[:BENCHMARK]
+
+The settings that matter most, as they are on the bundled sample (five tasks of two digits):
+
+    --config.train.epochs=5
+    --config.train.learning_rate=0.1
+    --config.method.buffer_size=200
+    --config.method.self_supervision_weight=0.3
+"""
+
+from ml_collections import ConfigDict
+
+from cljax.config import make_config
+
+
+def get_config(benchmark: str = "") -> ConfigDict:
+    return make_config("coca", benchmark)

@@ -1,0 +1,18 @@
+"""Dynamically expandable representation.
+
+    python -m cljax.main --config configs/der_expand.py[:BENCHMARK]
+
+The settings that matter most, as they are on the bundled sample (five tasks of two digits):
+
+    --config.train.epochs=5
+    --config.train.learning_rate=0.1
+    --config.method.buffer_size=200
+"""
+
+from ml_collections import ConfigDict
+
+from cljax.config import make_config
+
+
+def get_config(benchmark: str = "") -> ConfigDict:
+    return make_config("der_expand", benchmark)

@@ -1,0 +1,19 @@
+"""MUC.
+
+    python -m cljax.main --config configs/muc.py[:BENCHMARK]
+
+The settings that matter most, as they are on the bundled sample (five tasks of two digits):
+
+    --config.train.epochs=5
+    --config.train.learning_rate=0.1
+    --config.method.side_heads=3
+    --config.method.side_weight=1.0
+"""
+
+from ml_collections import ConfigDict
+
+from cljax.config import make_config
+
+
+def get_config(benchmark: str = "") -> ConfigDict:
+    return make_config("muc", benchmark)
