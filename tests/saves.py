@@ -20,8 +20,10 @@ def comparable_config(method, source, overrides):
     overrides = dict(overrides)
     if method.endswith("tarc"):
         overrides |= {"method.contrastive_learning_rate": 1e-7}
+    if method in ("co2l", "simclr", "dgm"):
+        overrides |= {"train.learning_rate": 1e-7}
     if method in ("co2l", "simclr"):
-        overrides |= {"train.learning_rate": 1e-7, "method.classifier_learning_rate": 1e-7}
+        overrides |= {"method.classifier_learning_rate": 1e-7}
     return tiny_config(method, source, overrides)
 
 
