@@ -1,6 +1,7 @@
 """Parameter generation and model adaptation, PGMA (Hu et al., 2019)."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -94,11 +95,9 @@ def pgma(
         """[B, H·W·C], from 0 to 1."""
         return nn.sigmoid(part("decoder", params, codes))
 
-    def logits_of(params: PyTree, outputs: Outputs, codes: jax.Array) -> jax.Array:
-        weights = part("generator", params, codes)
-        return outputs["class"] + (outputs["features"][:, :units, None] * weights).sum(axis=1)
-
-    def layers_of(params: PyTree, stats: PyTree, inputs: jax.Array) -> list[jax.Array]:
+    def layers_of(
+        params: PyTree, inputs: jax.Array, forward: Callable[[], tuple[Outputs, PyTree]]
+    ) -> tuple[list[jax.Array], PyTree]:
         """The codes, each of the backbone's linear layers' outputs, and last the logits."""
         found = [encode(params, inputs)]
 
@@ -107,8 +106,16 @@ def pgma(
                 found.append(output)
             return output
 
-        outputs = watched(note, lambda: eval_forward(network, params, stats, inputs))
-        return [*found, logits_of(params, outputs, found[0])]
+        outputs, stats = watched(note, forward)
+        weights = part("generator", params, found[0])
+        generated = (outputs["features"][:, :units, None] * weights).sum(axis=1)
+        return [*found, outputs["class"] + generated], stats
+
+    def evaluated(params: PyTree, stats: PyTree, inputs: jax.Array) -> list[jax.Array]:
+        def forward() -> tuple[Outputs, PyTree]:
+            return eval_forward(network, params, stats, inputs), stats
+
+        return layers_of(params, inputs, forward)[0]
 
     def init(key: jax.Array) -> State:
         state, own = setup.new_state(key), {}
@@ -127,19 +134,21 @@ def pgma(
         drawn = shard_rows(jax.random.normal(draw_key, (replay_batch_size, code_size)))
         decoded = decode(past, drawn)
         recalled = decoded.reshape(-1, *setup.image_shape)
-        then = layers_of(past, teacher.batch_stats, recalled)
+        then = evaluated(past, teacher.batch_stats, recalled)
+        # One pass for both, or the network learns to tell them apart by BatchNorm's mode.
+        both = shard_rows(jnp.concatenate([inputs, recalled]))
+        rows = jnp.concatenate([mask, jnp.full(replay_batch_size, teacher.exists)])
 
         def loss_of(params: PyTree) -> tuple[jax.Array, PyTree]:
-            outputs, stats = train_forward(
-                network, params, state.batch_stats, inputs, mask, dropout_key
-            )
-            codes = encode(params, inputs)
+            given = network, params, state.batch_stats, both, rows, dropout_key
+            layers, stats = layers_of(params, both, lambda: train_forward(*given))
+            codes, logits = layers[0][: len(mask)], layers[-1][: len(mask)]
             errors = jnp.square(decode(params, codes) - inputs.reshape(len(mask), -1)).sum(axis=1)
             prior = jax.random.normal(prior_key, codes.shape)
-            loss = cross_entropy(logits_of(params, outputs, codes), batch.labels, mask)
+            loss = cross_entropy(logits, batch.labels, mask)
             loss += _RECONSTRUCTION_WEIGHT * masked_mean(errors, mask)
             loss += _PRIOR_WEIGHT * maximum_mean_discrepancy(codes, prior, mask)
-            now = layers_of(params, state.batch_stats, recalled)
+            now = [layer[len(mask) :] for layer in layers]
             of_codes, *of_layers = map(squared_change, now, then)
             again = decode(params, drawn)
             of_decoder = squared_change(again, decoded) + squared_change(
@@ -151,7 +160,7 @@ def pgma(
         return optimizer.descend(state, batch, loss_of)
 
     def predict(state: State, images: jax.Array) -> jax.Array:
-        return layers_of(state.params, state.batch_stats, to_float(images))[-1]
+        return evaluated(state.params, state.batch_stats, to_float(images))[-1]
 
     stages = setup.each_task(Stage("pgma", setup.epochs, step))
     return Method(init=init, stages=stages, predict=predict, end_task=renew_teacher, setup=setup)
