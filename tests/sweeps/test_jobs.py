@@ -14,7 +14,8 @@ from cljax.sweeps import workers
 from cljax.sweeps.definition import Block, Sweep
 from cljax.sweeps.plan import plan
 
-pytestmark = pytest.mark.skipif(os.cpu_count() < 2, reason="two workers need two cores")
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+pytestmark = pytest.mark.skipif(CORES < 2, reason="two workers need two cores")
 
 
 @pytest.fixture(autouse=True)
