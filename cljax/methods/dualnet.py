@@ -18,7 +18,7 @@ from cljax.models.layers import conv_3x3, fan_in_uniform, relu_pool
 from cljax.models.maps import watched, with_maps
 from cljax.models.network import eval_forward, init_network, train_forward, with_heads
 from cljax.models.taps import LayerPath
-from cljax.objectives.classification import cross_entropy, restrict
+from cljax.objectives.classification import cross_entropy, masked_mean, restrict
 from cljax.objectives.contrastive import barlow_twins_loss
 from cljax.steps.contrastive import embed_views
 from cljax.steps.optimizer import Optimizer
@@ -33,6 +33,7 @@ _PRESETS = WITH_MAPS | {
     | {"method.replay_batch_size": 10, "method.slow_rounds": 3},
 }
 _SLOW_BATCH, _REDUNDANCY_WEIGHT = 32, 2e-3
+_PAPERS_REPLAY = 10  # its authors sum the KL over the images, which diverges with more of them
 
 
 def _levels(setup: Setup) -> dict[LayerPath, int]:
@@ -89,8 +90,8 @@ def dualnet(
     """For each batch, some rounds of the slow learner, and then two supervised steps of both.
 
     A round is two steps of Barlow Twins on 32 stored images, of which a share is kept. The
-    supervised loss is CE(batch) + CE(replay) + λ·Σ KL(stored logits ‖ the replay's) / K, through
-    the `gated` network.
+    supervised loss is CE(batch) + CE(replay) + λ·(10 / K)·mean KL(stored logits ‖ the replay's),
+    through the `gated` network.
 
     Args:
       slow_rounds: for each batch.
@@ -154,7 +155,8 @@ def dualnet(
             outputs, stats = through_gates(params, inputs, lambda: train_forward(*given))
             logits, then = outputs["class"], logs(stored["logits"])
             terms = jnp.exp(then) * (then - logs(logits[replay]))
-            drift = terms.sum(where=stored["known"] & mask[replay, None]) / setup.num_classes
+            drift = masked_mean(terms.sum(axis=1, where=stored["known"]), mask[replay])
+            drift *= _PAPERS_REPLAY / setup.num_classes
             both = (cross_entropy(logits, labels, mask & m) for m in (~is_replayed, is_replayed))
             return sum(both, distillation_weight * drift), stats
 

@@ -112,7 +112,8 @@ def test_dualnet_takes_two_steps_through_its_gates_with_distillation():
 
     def loss(params):
         scores = gated_logits(params, STORED)
-        drift = (np.exp(then) * (then - log_softmax(scores[:, OLD] / 2, axis=1))).sum() / 4
+        terms = np.exp(then) * (then - log_softmax(scores[:, OLD] / 2, axis=1))
+        drift = 10 / 4 * terms.sum(axis=1).mean()
         new = hand.cross_entropy(gated_logits(params, IMAGES), LABELS)
         return new + hand.cross_entropy(scores, STORED_LABELS) + 4.0 * drift
 
