@@ -84,9 +84,9 @@ def muc(
         teacher, share = memory["teacher"], state.task / (state.task + 1)
         past = teacher.outputs(setup.network, forward.inputs, state=state)
         main = logit_distillation(now["class"], past["class"], teacher.classes, mask, temperature)
+        of_now, of_past = (side_logits(memory["side"], each["features"]) for each in (now, past))
         sides = jax.vmap(logit_distillation, (0, 0, None, None, None))(
-            *(side_logits(memory["side"], each["features"]) for each in (now, past)),
-            *(memory["side_classes"], mask, temperature),
+            of_now, of_past, memory["side_classes"], mask, temperature
         )
         new = cross_entropy(restrict(now["class"], state.task_classes), forward.labels, mask)
         return (1 - share) * new + share * (main + side_weight * sides.mean())

@@ -47,12 +47,12 @@ def test_a_run_that_another_process_holds_is_left_to_it(digits, capsys):
 
 
 def pretend(group):
-    """Seed 3 kills its worker, and seed 5 signals the sweep."""
+    """Seeds 3 and 4 kill their worker, and seed 5 signals the sweep."""
     for job in group:
         assert not job.source or job.source.is_finished
-        if job.config.seed in (3, 5):
+        if job.config.seed in (3, 4, 5):
             killed, signalled = (os.getpid(), signal.SIGKILL), (os.getppid(), signal.SIGTERM)
-            os.kill(*(killed if job.config.seed == 3 else signalled))
+            os.kill(*(signalled if job.config.seed == 5 else killed))
             signal.pause()
         Trainer()(job.config, job.folder.path)
         with open("trained.txt", "a") as file:
@@ -67,14 +67,16 @@ def side_by_side(blocks, seeds):
 
 def test_each_run_is_taken_once_after_its_source_and_a_dead_worker_is_replaced():
     blocks = Block(("simclr",), name="first"), Block(("er",), init_from="first")
-    jobs, failures = side_by_side(blocks, (0, 3, 1, 2))
+    # Both workers die in their first run, so only replacements can train the rest.
+    jobs, failures = side_by_side(blocks, (3, 4, 0, 1, 2))
     names, processes = zip(
         *map(json.loads, Path("trained.txt").read_text().splitlines()), strict=True
     )
-    assert sorted(names) == sorted(job.name for job in jobs if job.config.seed != 3)
-    assert len(set(processes)) > 1
-    assert [failure.job.config.seed for failure in failures] == [3, 3]
-    assert "ended with code -9" in failures[0].reason and "starts from" in failures[1].reason
+    assert sorted(names) == sorted(job.name for job in jobs if job.config.seed < 3)
+    assert os.getpid() not in processes
+    assert sorted(failure.job.config.seed for failure in failures) == [3, 3, 4, 4]
+    for failure in failures:
+        assert ("starts from" if failure.job.source else "ended with code -9") in failure.reason
 
 
 def test_a_signal_ends_the_workers_too():
