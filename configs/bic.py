@@ -2,7 +2,8 @@
 
     python -m cljax.main --config configs/bic.py[:BENCHMARK]
 
-The settings that matter most, as they are on the bundled sample (five tasks of two digits):
+On the bundled sample (five tasks of two digits) it ends at 79.0% with seed 0, in under a minute on
+one core of an AMD EPYC. The settings that matter most, as they are on the sample:
 
     --config.train.epochs=5
     --config.train.learning_rate=0.1

@@ -29,6 +29,7 @@ from cljax.steps.supervised import with_replay
 from cljax.steps.teacher import moving_average
 
 _PRESETS = WITH_MAPS | {
+    "sample": {"train.epochs": 1.0},
     PHOTOS: budget(1, 10, 0.0, momentum=0.0)
     | {"method.replay_batch_size": 10, "method.slow_rounds": 3},
 }
