@@ -9,9 +9,11 @@ import pytest
 from by_hand import FIRST, KEY, NEW, OLD, SECOND, SETUP, Walk, real
 from scipy.special import expit
 
+import cljax
 from cljax.methods import dgm, pgma
 from cljax.models.generator import generate
 from cljax.objectives.generative import gradient_penalty
+from cljax.testing import SmallConvNet, digit_tasks
 
 IMAGES, LABELS = real(SECOND)
 
@@ -74,6 +76,12 @@ def test_pgma_generates_weights_from_codes_and_holds_every_layer_on_decoded_imag
     )
     walk.step(SECOND)
     assert min(drifts) > 1e-3 and walk.metrics["loss"] == pytest.approx(expected, 2e-5)
+
+
+def test_pgma_learns_new_classes_through_batchnorm():
+    options = {"learning_rate": 0.005, "epochs": 15, "batch_size": 16}
+    run = cljax.fit(pgma, digit_tasks(), SmallConvNet(), **options)
+    assert run.results["accuracy_matrix"][1][1] > 70
 
 
 def test_the_gradient_penalty_of_a_quadratic_critic_has_a_closed_form():

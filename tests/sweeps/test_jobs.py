@@ -1,8 +1,10 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
+import processes
 import psutil
 import pytest
 from stand_in import Trainer, sweep
@@ -46,6 +48,14 @@ def test_a_run_that_another_process_holds_is_left_to_it(digits, capsys):
     assert "still training 1 of the 2 runs" in capsys.readouterr().out
 
 
+def meet(seed):
+    """Returns once seeds 0 and 1 have both begun, which takes two workers."""
+    Path(f"began{seed}").touch()
+    deadline = time.monotonic() + processes.PATIENCE_SECONDS
+    while not Path(f"began{1 - seed}").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def pretend(group):
     """Seeds 3 and 4 kill their worker, and seed 5 signals the sweep."""
     for job in group:
@@ -54,6 +64,8 @@ def pretend(group):
             killed, signalled = (os.getpid(), signal.SIGKILL), (os.getppid(), signal.SIGTERM)
             os.kill(*(signalled if job.config.seed == 5 else killed))
             signal.pause()
+        if job.config.method.name == "simclr" and job.config.seed < 2:
+            meet(job.config.seed)
         Trainer()(job.config, job.folder.path)
         with open("trained.txt", "a") as file:
             print(json.dumps([job.name, os.getpid()]), file=file)
@@ -69,11 +81,9 @@ def test_each_run_is_taken_once_after_its_source_and_a_dead_worker_is_replaced()
     blocks = Block(("simclr",), name="first"), Block(("er",), init_from="first")
     # Both workers die in their first run, so only replacements can train the rest.
     jobs, failures = side_by_side(blocks, (3, 4, 0, 1, 2))
-    names, processes = zip(
-        *map(json.loads, Path("trained.txt").read_text().splitlines()), strict=True
-    )
+    names, pids = zip(*map(json.loads, Path("trained.txt").read_text().splitlines()), strict=True)
     assert sorted(names) == sorted(job.name for job in jobs if job.config.seed < 3)
-    assert os.getpid() not in processes
+    assert len(set(pids)) > 1 and os.getpid() not in pids
     assert sorted(failure.job.config.seed for failure in failures) == [3, 3, 4, 4]
     for failure in failures:
         assert ("starts from" if failure.job.source else "ended with code -9") in failure.reason
