@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import tempfile
 from importlib.metadata import version
@@ -16,7 +17,11 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 _FLAGS = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # later ones lack this flag, and abort on it
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _FLAGS)
+# The tests compare bits, and float32 with NumPy. Their processes share a GPU, if there is one.
+os.environ.setdefault("XLA_FLAGS", _FLAGS + " --xla_gpu_deterministic_ops=true")
+if importlib.util.find_spec("jax_plugins"):
+    os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tracing makes millions of short-lived objects, and each full collection walks JAX's caches too.
 gc.set_threshold(100_000, 20, 100)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.fusion import computed_once
+from cljax.backends.precision import dot
 
 _LEAST_AREA = 0.08
 _CROP_LOG_ASPECT = math.log(4 / 3)
@@ -98,7 +99,7 @@ def resized_crop(images: jax.Array, boxes: jax.Array, mirrored: jax.Array) -> ja
     stretched = upper + (rows - above)[:, :, None] * (lower - upper)
     pixels = jnp.arange(images.shape[2], dtype=jnp.float32)
     weights = jnp.maximum(1 - jnp.abs(columns[:, None, :] - pixels[:, None]), 0)
-    view = jnp.matmul(stretched.reshape(len(images), -1, len(pixels)), weights, precision="highest")
+    view = dot(stretched.reshape(len(images), -1, len(pixels)), weights)
     return view.reshape(images.swapaxes(2, 3).shape).swapaxes(2, 3)
 
 

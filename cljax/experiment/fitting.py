@@ -83,6 +83,7 @@ def fit(
     variables: Mapping[str, PyTree] | None = None,
     dtype: Any = "float32",
     trackers: Sequence[str] = (),
+    deterministic: bool = False,
 ) -> Run:
     """Trains a method on tasks, one after another.
 
@@ -110,6 +111,7 @@ def fit(
       variables: a Linen module's trained `params` and `batch_stats`, to start from.
       dtype: `float32` or `bfloat16`, in which layers compute.
       trackers: `wandb`, `mlflow` or both, to log to. They need a `workdir`.
+      deterministic: whether a GPU must give the same bits in every run, at a cost in speed.
     """
     tasks, classes = numbered(tasks)
     given = {
@@ -148,7 +150,9 @@ def fit(
         part: variables.get(part) or None for part in ("params", "batch_stats")
     }
     read_weights = (lambda: weights) if weights else None
-    programs = Programs(method_from(method, setup), make_mesh(), seed, None, read_weights)
+    programs = Programs(
+        method_from(method, setup), make_mesh(), seed, None, read_weights, deterministic
+    )
     flat |= {
         "benchmark": "arrays",
         "data.source": "arrays",

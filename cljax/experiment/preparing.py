@@ -114,6 +114,7 @@ def make_programs(
         config.seed,
         stopwatch,
         read_backbone if config.model.pretrained or config.model.init_from else None,
+        config.run.deterministic,
     )
 
 

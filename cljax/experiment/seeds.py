@@ -85,20 +85,20 @@ class _SharedStopwatch(Stopwatch):
 
 
 class _StackedPrograms(Programs):
-    """Every input but a chunk's two bounds has a first axis over the runs."""
+    """Every input but the steps' numbers has a first axis over the runs."""
 
     def __init__(self, experiments: Sequence[Experiment]) -> None:
         first = experiments[0].programs
         stopwatch = _SharedStopwatch([each.programs.stopwatch for each in experiments])
         super().__init__(first.method, first.mesh, 0, stopwatch)
         seeds = np.array([each.options.seed for each in experiments], np.uint32)
-        self._seed = to_devices(seeds, first.mesh)
+        self._seed, self.compiler_options = to_devices(seeds, first.mesh), first.compiler_options
 
-    def _call(
+    def compile(
         self, name: str, source: Any, function: Callable[..., Any], *inputs: Any, **options: bool
     ) -> Any:
         axes = tuple(None if isinstance(x, jax.Array) and x.ndim == 0 else 0 for x in inputs)
-        return super()._call(name, source, jax.vmap(function, axes), *inputs, **options)
+        return super().compile(name, source, jax.vmap(function, axes), *inputs, **options)
 
 
 class StackedLoop(Loop):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
+from cljax.backends.precision import dot
 from cljax.core import Method, State
 from cljax.errors import UserError
 from cljax.memory.class_statistics import ClassStatistics
@@ -45,9 +46,9 @@ class Gauge(NamedTuple):
         centre = (statistics.means * present).sum(axis=0) / present.sum() * (present.sum() > 1)
         factor = within_factor(statistics, _RIDGE)
         whitening = solve_triangular(factor, jnp.eye(len(factor)), lower=True).T
-        means = jnp.matmul(statistics.means - centre, whitening, precision="highest")
+        means = dot(statistics.means - centre, whitening)
         directions, is_filled = unit_rows(means) * present, held_out.priorities > 0
-        rows = jnp.matmul(held_out.features - centre, whitening, precision="highest")
+        rows = dot(held_out.features - centre, whitening)
         sums = ((unit_rows(rows) * directions[:, None]).sum(axis=2) * is_filled).sum(axis=1)
         usual = (sums.sum() / is_filled.sum().clip(1)).clip(_LEAST)
         own = (sums + _USUAL_IMAGES * usual) / (is_filled.sum(axis=1) + _USUAL_IMAGES)
@@ -55,8 +56,8 @@ class Gauge(NamedTuple):
 
     def score(self, features: jax.Array) -> jax.Array:
         """a₁·(2·cos₁ − cos₂)/3 of the nearest two classes: near one, and nearer than to others."""
-        rows = unit_rows(jnp.matmul(features - self.centre, self.whitening, precision="highest"))
-        cosines = jnp.matmul(rows, self.directions.T, precision="highest")
+        rows = unit_rows(dot(features - self.centre, self.whitening))
+        cosines = dot(rows, self.directions.T)
         is_present = jnp.abs(self.directions).sum(axis=1) > 0
         cosines = jnp.where(is_present, cosines, -1)
         best = cosines.max(axis=1)

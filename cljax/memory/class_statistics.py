@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
 from jax.typing import ArrayLike
 
+from cljax.backends.precision import dot
 from cljax.memory.symmetric import packed_gram, packed_shape, unpack
-
-
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +37,7 @@ class ClassStatistics:
     def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array, sign: int = 1) -> Self:
         """Adds `features` [B, D] where `mask` holds or, with `sign` −1, takes added ones out."""
         counts, means, rows = merged_means(self.counts, self.means, features, labels, mask, sign)
-        return type(self)(counts, means, self.scatter + _dot(sign * rows.T, rows))
+        return type(self)(counts, means, self.scatter + dot(sign * rows.T, rows))
 
     def solve(self, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """Returns the weights [D, K] and biases [K] of ridge regression on one-hot targets.
@@ -55,10 +52,10 @@ class ClassStatistics:
         centre = (self.means * present[:, None]).sum(axis=0) / classes
         centred = (self.means - centre) * present[:, None]
         targets = centred.T * self.counts.sum() / classes
-        gram = self.scatter + _dot(targets, centred)
+        gram = self.scatter + dot(targets, centred)
         strength = jnp.maximum(ridge * gram.trace() / len(gram), 1e-12)
         weights = cho_solve(cho_factor(gram + strength * jnp.eye(len(gram)), lower=True), targets)
-        return weights, present / classes - _dot(centre, weights)
+        return weights, present / classes - dot(centre, weights)
 
     def discriminant(self) -> tuple[jax.Array, jax.Array]:
         """Returns the weights [D, K] and biases [K] of LDA, with all classes alike.

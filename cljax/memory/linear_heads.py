@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
+from cljax.backends.precision import dot
 from cljax.memory.class_statistics import ClassStatistics
 from cljax.memory.held_out import HeldOut
 
@@ -40,7 +41,7 @@ def _lda(statistics: ClassStatistics, ridge: ArrayLike) -> tuple[jax.Array, jax.
     weights = cho_solve((within_factor(statistics, ridge), True), centred.T)
     squares = (centred.T * weights).sum(axis=0)
     scale = (squares.sum() / present.sum().clip(1)).clip(1e-12)
-    biases = -squares / 2 - jnp.matmul(centre, weights, precision="highest")
+    biases = -squares / 2 - dot(centre, weights)
     return weights / scale, biases / scale
 
 
@@ -84,11 +85,13 @@ def choose_head(
 
     def losses_at(candidate: tuple[jax.Array, jax.Array]) -> jax.Array:
         weights, biases = solve_head(rest, heads, *candidate)
-        scores = jnp.matmul(features, weights, precision="highest") + biases
+        scores = dot(features, weights) + biases
 
         def loss_at(temperature: jax.Array) -> jax.Array:
             log_probabilities = jax.nn.log_softmax(jnp.where(present, scores / temperature, -1e9))
-            return -(jnp.stack([targets, is_label]) * log_probabilities).sum(axis=2) @ row_weights
+            return -dot(
+                (jnp.stack([targets, is_label]) * log_probabilities).sum(axis=2), row_weights
+            )
 
         return jax.lax.map(loss_at, temperatures)
 

@@ -5,6 +5,7 @@ negative. Keeping S with P = S Sᵀ rules that out, and S's singular values only
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -12,10 +13,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    # GPUs and TPUs would otherwise round the factors to 10 or 7 bits.
-    return jnp.matmul(a, b, precision="highest")
+from cljax.backends.polar import inverse_of_one_plus, polar_factor
+from cljax.backends.precision import dot
+from cljax.backends.target import is_cpu
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +39,7 @@ class Projector:
 
     @property
     def matrix(self) -> jax.Array:
-        return _dot(self.root, self.root.T)
+        return dot(self.root, self.root.T)
 
     @property
     def capacity(self) -> jax.Array:
@@ -48,7 +48,7 @@ class Projector:
 
     def project(self, gradient: jax.Array) -> jax.Array:
         """Returns P G, for G [D, outputs]."""
-        return _dot(self.root, _dot(self.root.T, gradient))
+        return dot(self.root, dot(self.root.T, gradient))
 
     def update(self, rows: jax.Array, alpha: ArrayLike) -> Self:
         """Takes in `rows` [M, D]. It equals, for each row r, k = P r; P ← P − k kᵀ/(α + rᵀk).
@@ -56,7 +56,9 @@ class Projector:
         With V = rows·S and the QR decomposition [√α·I; Vᵀ] = [Q₁; Q₂] U, the new root is
         S (I − Q₂ (I + Q₁ᵀ)⁻¹ Q₂ᵀ).
         """
-        v = _dot(rows.astype(jnp.float32), self.root)
+        if not is_cpu():
+            return updated_by_products([(self, rows, alpha)])[0]  # type: ignore[return-value]
+        v = dot(rows.astype(jnp.float32), self.root)
         if len(v) > len(self.root):  # only VᵀV matters, and D rows can carry it
             v = jnp.linalg.qr(v, mode="r")
         identity = jnp.eye(len(v))
@@ -64,7 +66,7 @@ class Projector:
         q *= jnp.sign(u.diagonal())  # a positive diagonal keeps I + Q₁ far from singular
         q1, q2 = q[: len(v)], q[len(v) :]
         return type(self)(
-            self.root - _dot(_dot(self.root, q2), solve_triangular(identity + q1, q2.T, trans="T"))
+            self.root - dot(dot(self.root, q2), solve_triangular(identity + q1, q2.T, trans="T"))
         )
 
     def update_and_project(
@@ -75,10 +77,10 @@ class Projector:
         A dense layer's gradient is Xᵀ Δ, so (X P)ᵀ Δ projects it at the cost of B rows rather than
         of the layer's width. This is `update` for M = 1, arranged to read S only three times.
         """
-        products = _dot(jnp.concatenate([row[None], inputs]), self.root)
+        products = dot(jnp.concatenate([row[None], inputs]), self.root)
         v, in_root = products[0], products[1:]
-        total = alpha + _dot(v, v)
-        in_root -= jnp.outer(_dot(in_root, v) / total, v)
+        total = alpha + dot(v, v)
+        in_root -= jnp.outer(dot(in_root, v) / total, v)
         products = jnp.einsum(
             "bd,ed->be", jnp.concatenate([v[None], in_root]), self.root, precision="highest"
         )
@@ -86,3 +88,38 @@ class Projector:
         return type(self)(
             self.root - jnp.outer(k / (total + jnp.sqrt(alpha * total)), v)
         ), projected
+
+
+Update = tuple[Projector, jax.Array, ArrayLike]  # a projector, its new rows and their α
+
+
+def updated(updates: Sequence[Update]) -> list[Projector]:
+    """`Projector.update` for several layers, which an accelerator does in one batch."""
+    if is_cpu() or not updates:
+        return [projector.update(rows, alpha) for projector, rows, alpha in updates]
+    return updated_by_products(updates)
+
+
+def updated_by_products(updates: Sequence[Update]) -> list[Projector]:
+    """As `updated`, with the polar factor [Q₁; Q₂] of [√α·I; W] in place of the QR's.
+
+    W is Vᵀ, or V if that is taller. Then the new root is S (I − (I + Q₁)⁻¹ Q₂ᵀ Q₂). Zeros pad all
+    W to one shape, and change nothing.
+    """
+    products = [dot(rows.astype(jnp.float32), projector.root) for projector, rows, _ in updates]
+    height, width = (max(side(v.shape) for v in products) for side in (max, min))
+    stack = []
+    for v, (_, _, alpha) in zip(products, updates, strict=True):
+        w = v if v.shape[0] > v.shape[1] else v.T
+        w = jnp.pad(w, ((0, height - w.shape[0]), (0, width - w.shape[1])))
+        stack.append(jnp.concatenate([jnp.sqrt(alpha) * jnp.eye(width), w]))
+    q1, q2 = jnp.split(polar_factor(jnp.stack(stack)), [width], axis=1)
+    solved, projectors = dot(inverse_of_one_plus(q1), q2.mT), []
+    for v, (projector, _, _), left, right in zip(products, updates, q2, solved, strict=True):
+        (count, size), root = v.shape, projector.root
+        if count > size:
+            change = dot(root, dot(right[:size, :count], left[:count, :size]))
+        else:
+            change = dot(dot(root, left[:size, :count]), right[:count, :size])
+        projectors.append(Projector(root - change))
+    return projectors

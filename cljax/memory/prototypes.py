@@ -6,6 +6,8 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.precision import dot
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Prototypes:
         members = ((labels == jnp.arange(len(self.counts))[:, None]) & mask).astype(jnp.float32)
         return type(self)(
             self.counts + members.sum(axis=1),
-            self.sums + jnp.matmul(members, features, precision="highest"),
+            self.sums + dot(members, features),
             self.squares + (members * jnp.square(features).sum(axis=1)).sum(axis=1),
         )
 

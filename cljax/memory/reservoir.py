@@ -79,9 +79,10 @@ def _distinct(key: jax.Array, size: int, limit: jax.Array) -> jax.Array:
     drawn = jax.random.randint(fast_key(key), (size,), 0, tops + 1)
     repeats = ((drawn[:, None] == drawn) & (order[:, None] > order)).any(axis=1)
 
-    def follow(search: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        taken = repeats | ((drawn[:, None] == tops) & search[0]).any(axis=1)
-        return taken, (taken != search[0]).any()
-
-    taken, _ = jax.lax.while_loop(lambda search: search[1], follow, (repeats, jnp.bool(True)))
-    return jnp.where(taken, tops, drawn)
+    # Each draw points to the one whose top it hit, to itself, or past the end if it is a repeat.
+    # Doubling the pointers follows every chain in a fixed number of steps.
+    hit = drawn - tops[0]
+    links = jnp.append(jnp.where(repeats, size, jnp.where(hit < 0, order, hit)), size)
+    for _ in range((size - 1).bit_length()):
+        links = computed_once(links).at[links].get(mode="promise_in_bounds")
+    return jnp.where(links[:-1] == size, tops, drawn)

@@ -4,11 +4,11 @@ With h = ⌈D/2⌉, the matrix is padded to [[A, Bᵀ], [B, C]], in blocks of h 
 [2h + 1, h] holds B, and below it C's upper triangle over A's lower one.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from cljax.backends.precision import dot
 
 
 def packed_shape(size: int) -> tuple[int, int]:
@@ -30,7 +30,6 @@ def pack(matrix: ArrayLike) -> jax.Array:
 def packed_gram(rows: jax.Array) -> jax.Array:
     """Returns `pack(RᵀR)` for rows R [B, D], with three of the four blocks' products."""
     left, right = jnp.split(jnp.pad(rows, ((0, 0), (0, rows.shape[1] % 2))), 2, axis=1)
-    dot = functools.partial(jnp.matmul, precision="highest")
     return _joined(dot(left.T, left), dot(right.T, left), dot(right.T, right))
 
 

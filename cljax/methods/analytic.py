@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import MNIST, ONLINE, RIVAL_RATES, VIT
 from cljax.config.declaring import Positive, Rates, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, Stage, State
@@ -130,7 +131,7 @@ def analytic(
     def features(state: State, images: jax.Array) -> jax.Array:
         if "projection" in state.memory:
             regions = by_region(responses(state, images), filters)
-            projected = jnp.matmul(regions, state.memory["projection"], precision="highest")
+            projected = dot(regions, state.memory["projection"])
             return projected.reshape(len(images), -1)
         if not has_backbone:
             return responses(state, images)

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.precision import dot
 from cljax.core import State
 from cljax.errors import UserError
 from cljax.memory.class_statistics import ClassStatistics
@@ -49,6 +50,6 @@ def with_buffer_head(method: AnyMethod, ridge: float = 0.0, mirror: bool = False
 
     def predict(state: State, images: jax.Array) -> jax.Array:
         head = state.memory["head"]
-        return _SHARPNESS * (features(state, images) @ head["kernel"] + head["bias"])
+        return _SHARPNESS * (dot(features(state, images), head["kernel"]) + head["bias"])
 
     return method.replace(init=init, end_task=end_task, predict=predict)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import RIVAL_RATES
 from cljax.config.declaring import BatchSize, BufferSize, Weight, declare
 from cljax.core import Method, Stage, State
@@ -27,10 +28,10 @@ _SPREAD, _NEW_SHARE = 0.1, 0.01
 def propagated(logits: jax.Array, embeddings: jax.Array, mask: jax.Array) -> jax.Array:
     """Q = 0.9·(I − 0.1·A)⁻¹ O, for logits O [B, K] and A = softmax(Z Zᵀ − 0.1·I) over `mask`."""
     z = unit_rows(embeddings)
-    affinities = jax.nn.softmax(restrict(z @ z.T - 0.1 * jnp.eye(len(z)), mask))
+    affinities = jax.nn.softmax(restrict(dot(z, z.T) - 0.1 * jnp.eye(len(z)), mask))
     result = logits
     for _ in range(7):  # each pass gains a digit
-        result = (1 - _SPREAD) * logits + _SPREAD * affinities @ result
+        result = (1 - _SPREAD) * logits + dot(_SPREAD * affinities, result)
     return result
 
 

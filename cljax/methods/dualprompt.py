@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import ON_A_VIT
 from cljax.config.declaring import Weight, between, declare
 from cljax.core import Method, PyTree
@@ -63,7 +64,7 @@ def dualprompt(
         return prompts | {"experts": experts.at[task].set(experts[(task - 1).clip(0)])}
 
     def choose(prompts: PyTree, task: jax.Array, queries: jax.Array, is_training: bool) -> Any:
-        cosines = unit_rows(queries) @ unit_rows(prompts["keys"]).T
+        cosines = dot(unit_rows(queries), unit_rows(prompts["keys"]).T)
         nearest = restrict(cosines, jnp.arange(tasks) <= task).argmax(axis=1)
         owners = jnp.full(len(queries), task) if is_training else nearest
         shared = jnp.broadcast_to(prompts["general"], (len(queries), general, *shape))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import ON_A_VIT
 from cljax.config.declaring import Positive, Weight, declare
 from cljax.core import Batch, Method, Metrics, Stage, State
@@ -63,7 +64,7 @@ def fecam(
 
     def predict(state: State, images: jax.Array) -> jax.Array:
         offsets = features(state, images) - state.memory["classes"].means[:, None]
-        whitened = jnp.matmul(offsets, state.memory["whitening"].mT, precision="highest")
+        whitened = dot(offsets, state.memory["whitening"].mT)
         # Only the order matters. The factor makes a softmax of them fairly sure.
         return -20 * jnp.square(whitened).sum(axis=-1).T
 

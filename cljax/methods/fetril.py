@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import PHOTOS, RIVAL_RATES, budget
 from cljax.config.declaring import Positive, declare
 from cljax.core import Batch, Method, State
@@ -20,7 +21,7 @@ def translated(
 
     s(k) is the new class whose mean is most like μ_k, by their cosine: for a new class, itself.
     """
-    nearest = restrict(unit_rows(means) @ unit_rows(means).T, is_new).argmax(axis=1)
+    nearest = restrict(dot(unit_rows(means), unit_rows(means).T), is_new).argmax(axis=1)
     sources = jnp.where(is_new, jnp.arange(len(means)), nearest)
     return features[:, None] + (means - means[sources]), labels[:, None] == sources
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import PYCIL, RIVAL_RATES, WITH_EXEMPLARS, budget
 from cljax.config.declaring import BatchSize, BufferSize, Candidates, declare
 from cljax.core import Method, PyTree, State
@@ -72,7 +73,7 @@ def icarl(
 
     def predict(state: State, images: jax.Array) -> jax.Array:
         means = unit_rows(state.memory["prototypes"].means)
-        return _SHARPNESS * unit_rows(features_of(setup, state, images)) @ means.T
+        return dot(_SHARPNESS * unit_rows(features_of(setup, state, images)), means.T)
 
     closing = (*rule.closing_stages, prototype_stage(setup))
     training = supervised(

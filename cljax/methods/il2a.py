@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split, standard_key
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import PHOTOS, budget
 from cljax.config.declaring import Positive, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -44,7 +45,7 @@ def mixtures(
 def spread_of_logits(kernel: jax.Array, labels: jax.Array, covariances: jax.Array) -> jax.Array:
     """(w_j − w_y)ᵀ Σ_y (w_j − w_y) as [B, K], for weights [D, K] and covariances [B, D, D]."""
     gaps = kernel - kernel.T[labels][:, :, None]
-    return (gaps * (covariances @ gaps)).sum(axis=1)
+    return (gaps * dot(covariances, gaps)).sum(axis=1)
 
 
 @declare(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import ON_A_VIT
 from cljax.config.declaring import Weight, between, declare
 from cljax.core import Method, PyTree
@@ -55,7 +56,7 @@ def l2p(
         return {"tokens": tokens, "keys": uniform(second, pool_size, width)}
 
     def choose(prompts: PyTree, task: jax.Array, queries: jax.Array, is_training: bool) -> Any:
-        cosines = unit_rows(queries) @ unit_rows(prompts["keys"]).T
+        cosines = dot(unit_rows(queries), unit_rows(prompts["keys"]).T)
         nearest, places = jax.lax.top_k(cosines, chosen)
         tokens = jnp.take(prompts["tokens"], places, 0, mode="clip").reshape(len(places), -1, width)
         return {"prompts": tokens}, -pull * nearest.sum(axis=1)

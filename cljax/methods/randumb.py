@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import ONLINE, PHOTOS
 from cljax.config.declaring import between, declare
 from cljax.core import Batch, Method, Metrics, Stage, State
@@ -59,7 +60,7 @@ def randumb(
         count, total, squares = state.memory["moments"]
         variance = squares / count.clip(1) - jnp.square(total / count.clip(1))
         pixels = pixels_of(images) * jnp.sqrt(2 / (values * variance.clip(1e-6)))
-        angles = jnp.matmul(pixels, state.memory["projection"], precision="highest")
+        angles = dot(pixels, state.memory["projection"])
         return math.sqrt(2 / features) * jnp.cos(angles + state.memory["phases"])
 
     def init(key: jax.Array) -> State:
@@ -90,7 +91,7 @@ def randumb(
 
     def predict(state: State, images: jax.Array) -> jax.Array:
         rows, memory = features_of(state, images), state.memory
-        return jnp.matmul(rows, memory["weights"], precision="highest") + memory["biases"]
+        return dot(rows, memory["weights"]) + memory["biases"]
 
     stages = Stage("variance", 1, measure), Stage("statistics", 1, accumulate)
     return Method(

@@ -3,9 +3,9 @@
 from typing import Annotated
 
 import jax
-import jax.numpy as jnp
 
 from cljax.backends.keys import split, standard_key
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import ADAPTERS, ON_A_VIT
 from cljax.config.declaring import Rates, between, declare
 from cljax.core import Method, State
@@ -58,7 +58,7 @@ def ranpac(
         rows = adapters.features(state, images) if adapters else features_of(setup, state, images)
         if not features:
             return rows
-        return jax.nn.relu(jnp.matmul(rows, state.memory["projection"], precision="highest"))
+        return jax.nn.relu(dot(rows, state.memory["projection"]))
 
     first_stages = [adapters.stage] if adapters else []
     return closed_form(setup, start, expanded, first_stages, ("ridge",), ridges, held_out_per_class)

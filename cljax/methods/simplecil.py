@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import ADAPTERS, ON_A_VIT
 from cljax.config.declaring import between, declare
 from cljax.core import Batch, Method, Metrics, Stage, State
@@ -76,7 +77,7 @@ def _class_means(
 
     def predict(state: State, images: jax.Array) -> jax.Array:
         rows, means = unit_rows(features(state, images)), state.memory["prototypes"].means
-        return _SHARPNESS * jnp.matmul(rows, unit_rows(means).T, precision="highest")
+        return _SHARPNESS * dot(rows, unit_rows(means).T)
 
     stage = Stage("prototypes", 1, add)
     return Method(

@@ -8,6 +8,7 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from cljax.backends.keys import split
+from cljax.backends.precision import dot
 from cljax.config.benchmarks import PHOTOS, WITH_MAPS, budget
 from cljax.config.declaring import Positive, Weight, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -103,7 +104,7 @@ def ssre(
                 network, folded(params), state.batch_stats, inputs, mask, dropout_key
             )
             features = outputs["features"]
-            cosines = unit_rows(jax.lax.stop_gradient(features)) @ unit_rows(means).T
+            cosines = dot(unit_rows(jax.lax.stop_gradient(features)), unit_rows(means).T)
             likeness = cosines.max(axis=1, where=teacher.classes, initial=0)
             of_new, of_old = (
                 restrict(each["class"] / temperature, state.seen_classes)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.fusion import computed_once
+from cljax.backends.precision import dot
 from cljax.objectives.classification import masked_mean
 
 
@@ -44,7 +45,7 @@ def supcon_loss(
     z *= temperature**-0.5
     # Summing each image's positives first spares every pass over [2B, 2B] for this term.
     same_class = ((labels[:, None] == labels) & mask).astype(z.dtype)
-    others = jnp.tile(same_class @ (z[:size] + z[size:]), (2, 1)) - z
+    others = jnp.tile(dot(same_class, z[:size] + z[size:]), (2, 1)) - z
     counts = jnp.tile(jnp.maximum(2 * same_class.sum(axis=1) - 1, 1), 2)
     anchors = jnp.tile(mask, 2)
     return _mean_log_sum(z, anchors) - masked_mean((z * others).sum(axis=1) / counts, anchors)
@@ -53,10 +54,10 @@ def supcon_loss(
 def _value_and_gradient(z: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """S = Z Zᵀ is symmetric, so the gradient is one product where autodiff would take two."""
     is_pair = mask[:, None] & mask & ~jnp.eye(len(z), dtype=bool)
-    similarities = jnp.where(is_pair, z @ z.T, -1e9)
+    similarities = jnp.where(is_pair, dot(z, z.T), -1e9)
     log_sums = computed_once(jnp.where(mask, jax.nn.logsumexp(similarities, axis=1), 0))
     softmaxes = jnp.exp(similarities - log_sums[:, None]) + jnp.exp(similarities - log_sums)
-    return masked_mean(log_sums, mask), softmaxes @ z / jnp.maximum(mask.sum(), 1)
+    return masked_mean(log_sums, mask), dot(softmaxes, z) / jnp.maximum(mask.sum(), 1)
 
 
 @jax.custom_jvp
@@ -83,6 +84,6 @@ def barlow_twins_loss(
         centred = jnp.where(mask[:, None], view - masked_mean(view, mask), 0)
         return centred * jax.lax.rsqrt(masked_mean(centred**2, mask) + 1e-5)
 
-    correlations = standardized(view_a).T @ standardized(view_b) / mask.sum().clip(1)
+    correlations = dot(standardized(view_a).T, standardized(view_b)) / mask.sum().clip(1)
     identity = jnp.eye(len(correlations))
     return (jnp.where(identity, 1, redundancy_weight) * (correlations - identity) ** 2).sum()

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.precision import dot
 from cljax.objectives.classification import masked_mean, restrict
 from cljax.objectives.contrastive import unit_rows
 
@@ -28,7 +29,7 @@ def _others(mask: jax.Array) -> jax.Array:
 def _log_relations(embeddings: jax.Array, mask: jax.Array, temperature: float) -> jax.Array:
     """[N, N], log p_ij with p_i = softmax over j ≠ i of z_i·z_j / τ."""
     z = unit_rows(embeddings)
-    return jax.nn.log_softmax(restrict(z @ z.T / temperature, _others(mask)))
+    return jax.nn.log_softmax(restrict(dot(z, z.T) / temperature, _others(mask)))
 
 
 def relation_distillation(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.precision import dot
 from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.memory.class_statistics import PackedStatistics
 from cljax.memory.held_out import HeldOut, content_priorities
@@ -44,7 +45,7 @@ def add_rows(state: State, *rows: jax.Array) -> State:
 
 
 def logits_of(state: State, features: jax.typing.ArrayLike) -> jax.Array:
-    scores = jnp.matmul(features, state.memory["weights"], precision="highest")
+    scores = dot(features, state.memory["weights"])
     return (scores + state.memory["biases"]) / state.memory["temperature"]
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cljax.backends.precision import dot
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.prototypes import Prototypes
@@ -119,4 +120,4 @@ class LinearClassifier:
 
 
 def _logits(weights: PyTree, features: jax.Array) -> jax.Array:
-    return unit_rows(features) @ weights["kernel"] + weights["bias"]
+    return dot(unit_rows(features), weights["kernel"]) + weights["bias"]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from cljax.backends.target import is_cpu
 from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.models.network import eval_forward, merged
@@ -15,8 +16,9 @@ from cljax.objectives import quadratic_penalty
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Rule
 
-# How many examples' gradients are held at once, for layers that have no shortcut.
-_GRADIENTS_AT_ONCE = 8
+# For layers that have no shortcut, a CPU holds a few examples' gradients at once, and an
+# accelerator as many as have this number of values.
+_EXAMPLES_ON_CPU, _VALUES_ON_ACCELERATOR = 8, 2**30
 
 
 def fisher_sum(
@@ -65,8 +67,10 @@ def fisher_sum(
     rest = {path: leaf for path, leaf in flat.items() if path not in sums}
     gradients_of = jax.vmap(jax.grad(of_one), in_axes=(None, 0, 0))
     totals = jax.tree.map(jnp.zeros_like, rest)
-    for start in range(0, len(images) if rest else 0, _GRADIENTS_AT_ONCE):
-        rows = slice(start, start + _GRADIENTS_AT_ONCE)
+    fitting = max(_VALUES_ON_ACCELERATOR // max(optax.tree.size(rest), 1), 1)
+    at_once = _EXAMPLES_ON_CPU if is_cpu() else fitting
+    for start in range(0, len(images) if rest else 0, at_once):
+        rows = slice(start, start + at_once)
         for path, gradients in gradients_of(rest, images[rows], labels[rows]).items():
             totals[path] += jnp.tensordot(weights[rows], gradients**2, axes=1)
     return unflatten_dict(sums | totals)

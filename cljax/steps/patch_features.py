@@ -9,6 +9,8 @@ import numpy as np
 
 from cljax.backends.convolution import patches
 from cljax.backends.keys import split
+from cljax.backends.precision import dot
+from cljax.backends.target import is_cpu
 from cljax.core import Replaceable
 from cljax.memory.reservoir import Reservoir
 from cljax.objectives import masked_mean
@@ -17,6 +19,7 @@ from cljax.objectives.contrastive import unit_rows
 GRID = 3
 _WORKING_SIDE = 32  # larger images are scaled down, so that a patch covers a like share of them
 _PATCHES_PER_IMAGE = 16
+_IMAGES_AT_ONCE = 256
 _CONTRAST_FLOOR = 10 / 255**2
 
 
@@ -80,7 +83,7 @@ class PatchBank(Replaceable):
         has_contrast = (rows**2).mean(axis=1) > 0.5
         return self.replace(
             sample=self.sample.add(rows, sample_key, mask & has_contrast),
-            moments=self.moments + jnp.matmul(extended.T, extended, precision="highest"),
+            moments=self.moments + dot(extended.T, extended),
         )
 
     def fit(self, whitening_floor: float) -> Self:
@@ -88,10 +91,12 @@ class PatchBank(Replaceable):
         count = self.moments[-1, -1]
         mean = self.moments[-1, :-1] / count
         variances, axes = jnp.linalg.eigh(self.moments[:-1, :-1] / count - jnp.outer(mean, mean))
-        whiten = (axes * jax.lax.rsqrt(variances.clip(0) + whitening_floor)) @ axes.T
-        filters = whiten @ unit_rows((self.sample.rows - mean) @ whiten).T * self.sample.filled
+        whiten = dot(axes * jax.lax.rsqrt(variances.clip(0) + whitening_floor), axes.T)
+        filters = (
+            dot(whiten, unit_rows(dot(self.sample.rows - mean, whiten)).T) * self.sample.filled
+        )
         forgotten = jax.tree.map(jnp.zeros_like, self.sample)
-        return self.replace(sample=forgotten, filters=filters, offsets=-mean @ filters)
+        return self.replace(sample=forgotten, filters=filters, offsets=-dot(mean, filters))
 
     def features(
         self, images: jax.Array, threshold: float, mirror: bool, columns: int = GRID
@@ -107,11 +112,12 @@ class PatchBank(Replaceable):
             windows = _normalised_patches(views, self.size)
             pooling = _pooling_matrix(windows.shape[1], windows.shape[2], columns)
             pooling = np.tile(pooling, len(views)) / len(views)
-            responses = windows.reshape(-1, windows.shape[-1]) @ self.filters + self.offsets
-            pooled = [pooling @ jax.nn.relu(sign * responses - threshold) for sign in (1, -1)]
+            responses = dot(windows.reshape(-1, windows.shape[-1]), self.filters) + self.offsets
+            pooled = [dot(pooling, jax.nn.relu(sign * responses - threshold)) for sign in (1, -1)]
             return jnp.sqrt(jnp.concatenate(pooled)).ravel()
 
-        return jax.lax.map(of_one, images)
+        # One image's responses fit a CPU's cache, and many are needed to fill an accelerator.
+        return jax.lax.map(of_one, images, batch_size=None if is_cpu() else _IMAGES_AT_ONCE)
 
 
 def by_region(features: jax.Array, filters: int) -> jax.Array:
@@ -129,4 +135,4 @@ def sketch(regions: jax.Array, mask: jax.Array, components: int) -> jax.Array:
     rows = (regions - masked_mean(regions, mask)) * mask[:, None, None]
     rows = rows.reshape(-1, rows.shape[-1])
     probes = jax.random.normal(jax.random.key(0), (rows.shape[1], components))
-    return jnp.matmul(rows.T, rows @ probes, precision="highest")
+    return dot(rows.T, dot(rows, probes))

@@ -17,8 +17,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
 from cljax.backends.convolution import patches
+from cljax.backends.precision import dot
 from cljax.core import PyTree
-from cljax.memory.projector import Projector
+from cljax.memory.projector import Projector, Update, updated
 from cljax.models.taps import LayerPath, PerLayer, tap_layers
 from cljax.objectives import masked_mean
 
@@ -106,25 +107,28 @@ def orthogonal_projection() -> optax.GradientTransformationExtraArgs:
         factors: Mapping[LayerPath, tuple[jax.Array, jax.Array]] | None = None,
         **_: Any,
     ) -> tuple[PyTree, Any]:
-        flat, projectors = flatten_dict(updates), dict(state)
+        flat, projectors, factors = flatten_dict(updates), dict(state), factors or {}
+        layers: dict[LayerPath, Update] = {}
         for path, rows in mean_inputs.items():
             if rows is None:
                 continue
-            name, kernel, bias = layer_name(path), (*path, "kernel"), (*path, "bias")
-            if name not in projectors:
+            if (name := layer_name(path)) not in projectors:
                 raise ValueError(f"No projector for {name}: give `init` the tree under 'params'.")
             strength = alpha[path] if isinstance(alpha, Mapping) else alpha
-            rows = _with_constant(rows, bias in flat)
-            if factors and path in factors:
+            layers[path] = projectors[name], _with_constant(rows, (*path, "bias") in flat), strength
+        whole = {layer_name(path): layers[path] for path in layers if path not in factors}
+        projectors |= zip(whole, updated(list(whole.values())), strict=True)
+        for path, (projector, rows, strength) in layers.items():
+            name, kernel, bias = layer_name(path), (*path, "kernel"), (*path, "bias")
+            if path in factors:
                 inputs, deltas = (factor.astype(jnp.float32) for factor in factors[path])
-                projectors[name], inputs = projectors[name].update_and_project(
+                projectors[name], inputs = projector.update_and_project(
                     rows[0], strength, _with_constant(inputs, bias in flat)
                 )
-                projected = jnp.matmul(inputs.T, deltas, precision="highest")
+                projected = dot(inputs.T, deltas)
             else:
                 parts = [flat[key] for key in (kernel, bias) if key in flat]
                 gradient = jnp.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
-                projectors[name] = projectors[name].update(rows, strength)
                 projected = projectors[name].project(gradient)
             if bias in flat:
                 projected, flat[bias] = projected[:-1], projected[-1]

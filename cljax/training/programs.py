@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from cljax.backends import compiler
-from cljax.backends.keys import addressed_key, fast_key, standard_key
+from cljax.backends.keys import addressed_key
 from cljax.backends.threads import one_blas_thread
 from cljax.core import Hook, Method, Metrics, PyTree, Stage, State, path_name
 from cljax.data.examples import Examples
@@ -22,53 +22,8 @@ from cljax.training.arithmetic import count_flops
 from cljax.training.devices import replicated, to_devices, to_host
 from cljax.training.encoding import Encoder
 from cljax.training.feed import Window
+from cljax.training.stepping import Stepper, keeping
 from cljax.training.stopwatch import Stopwatch
-
-
-def run_chunk(
-    stage: Stage,
-    state: State,
-    window: Window,
-    seed: jax.Array,
-    start: jax.Array,
-    stop: jax.Array | None,
-    frozen: frozenset[str] = frozenset(),
-) -> tuple[State, Metrics, Metrics]:
-    """Takes the window's steps from `start` to before `stop`; without one, a step in no loop.
-
-    The bounds are traced, so one program serves chunks of every length.
-
-    Returns:
-      The state, each metric at every step of the window [K], and the stage's diagnostics.
-    """
-    stage_key = fast_key(addressed_key(seed, state.task, stage.name))
-
-    @jax.jit  # so that asking for the metrics' shapes and the loop share one trace
-    def step(state: State, index: jax.Array) -> tuple[State, Metrics]:
-        key = standard_key(jax.random.fold_in(stage_key, window.steps[index]))
-        batch, features = window.batch(index), window.features
-        with knowing(batch.images, None if features is None else shard_rows(features[index])):
-            after, metrics = stage.step(state, batch, key)
-        return _keeping(frozen, state, after), metrics
-
-    def body(index: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        state, metrics = step(carry[0], index)
-        return state, {name: carry[1][name].at[index].set(metrics[name]) for name in metrics}
-
-    history = {name: jnp.zeros(len(window.steps)) for name in step.eval_shape(state, start)[1]}
-    if stop is None:
-        state, history = body(start, (state, history))
-    else:
-        state, history = jax.lax.fori_loop(start, stop, body, (state, history))
-    return state, history, stage.diagnostics(state) if stage.diagnostics else {}
-
-
-def _keeping(frozen: frozenset[str], before: State, after: State) -> State:
-    """Frozen arrays are saved only once, so no function of a method's may move them."""
-    old = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(before)}
-    return jax.tree.map_with_path(
-        lambda path, leaf: old[path_name(path)] if path_name(path) in frozen else leaf, after
-    )
 
 
 def _strongly_typed(state: State) -> State:
@@ -86,6 +41,7 @@ class Programs:
     Args:
       read_weights: `() -> the backbone's starting weights`, called only for a new state. They
         enter `init` as an argument, because as constants they would be copied into its program.
+      deterministic: whether a GPU must give the same bits in every run.
 
     Attributes:
       encoder: may be set if the whole backbone is frozen, and the states given are the method's.
@@ -99,8 +55,10 @@ class Programs:
         seed: int,
         stopwatch: Stopwatch | None = None,
         read_weights: Callable[[], PyTree] | None = None,
+        deterministic: bool = False,
     ) -> None:
-        self.method, self.mesh = method, mesh
+        self.method, self.mesh, self.platform = method, mesh, mesh.devices.flat[0].platform
+        self.compiler_options = compiler.options(self.platform, deterministic)
         self.stopwatch = stopwatch or Stopwatch()
         self.encoder: Encoder | None = None
         self.compiled: dict[str, jax.stages.Compiled] = {}
@@ -109,7 +67,14 @@ class Programs:
         self._asking: dict[Hashable, bool] = {}
         self._stepwise: set[str] = set()
         self._shapes: list[State] = []
-        self._seed, self._read_weights = to_devices(np.uint32(seed), mesh), read_weights
+        self._steppers: dict[str, tuple[Hashable, Stepper]] = {}
+        self._indices: dict[int, jax.Array] = {}
+        self._seed_number, self._read_weights = seed, read_weights
+
+    @functools.cached_property
+    def _seed(self) -> jax.Array:
+        """Placed only when it is used, because a mesh may have devices only to compile for."""
+        return to_devices(np.uint32(self._seed_number), self.mesh)
 
     def _init(self, seed: jax.Array, weights: PyTree = None) -> State:
         with starting_with(weights):
@@ -119,7 +84,7 @@ class Programs:
         if self.method.grow is None:
             return state
         grown = self.method.grow(state, task, addressed_key(seed, task, "grow"))
-        return _strongly_typed(_keeping(self.frozen, state, grown))
+        return _strongly_typed(keeping(self.frozen, state, grown))
 
     def abstract_state(self, task: int = 0) -> State:
         """The state's shapes, types and shardings during a task, without any memory being taken."""
@@ -161,36 +126,67 @@ class Programs:
     def chunk(
         self, stage: Stage, state: State, window: Window, start: int, stop: int
     ) -> tuple[State, PyTree, PyTree]:
-        """Runs `run_chunk`, and fetches the metrics of its steps and the diagnostics."""
-        program = functools.partial(run_chunk, stage, frozen=self.frozen)
-        spans: list[Any] = [(np.int32(start), np.int32(stop))]
-        if stage.name in self._stepwise:
-            spans = [(np.int32(step), None) for step in range(start, stop)]
-        source, histories = (stage.step, stage.diagnostics), []
+        """Takes the window's steps from `start` to before `stop`.
+
+        Returns:
+          The state, and on the host each metric at those steps and the stage's diagnostics.
+        """
+        stepper, source = self._stepper(stage), (stage.step, stage.diagnostics)
         with one_blas_thread():
-            for span in spans:
-                inputs = state, window, self._seed, *to_devices(span, self.mesh)
-                try:
-                    state, history, diagnostics = self._call(
-                        stage.name, source, program, *inputs, is_loop=span[1] is not None
+            try:
+                if stage.name in self._stepwise or not compiler.loops_on_device(self.platform):
+                    state, *measured = self._step_by_step(stage, state, window, range(start, stop))
+                else:
+                    inputs = state, window, self._seed, self._index(start), self._index(stop)
+                    state, *measured = self._call(
+                        stage.name, source, stepper.many, *inputs, is_loop=True
                     )
-                except _SlowLoop:
-                    self._stepwise.add(stage.name)
-                    return self.chunk(stage, state, window, start, stop)
-                histories.append(history)
-            histories, diagnostics = to_host((histories, diagnostics))
-        metrics = jax.tree.map(lambda *parts: np.sum(parts, 0)[..., start:stop], *histories)
-        return state, metrics, diagnostics
+            except _SlowLoop:
+                self._stepwise.add(stage.name)
+                return self.chunk(stage, state, window, start, stop)
+            history, diagnostics = to_host(measured)
+        return state, {name: row[..., start:stop] for name, row in history.items()}, diagnostics
+
+    def _step_by_step(
+        self, stage: Stage, state: State, window: Window, steps: range
+    ) -> tuple[State, Metrics, Metrics]:
+        """The host queues one call for each step, and waits for none."""
+        fixed, first = (window, self._seed), self._index(steps[0])
+        blank = f"blank {stage.name}", stage.step, self._stepper(stage).blank
+        carry = state, self._call(*blank, state, *fixed, first, donate=False)
+        program = self.compiled_step(stage, carry, *fixed, first)
+        with jax.set_mesh(self.mesh):
+            for step in steps:
+                carry = program(carry, *fixed, self._index(step))
+        if stage.diagnostics is None:
+            return *carry, {}
+        about = f"diagnostics {stage.name}", stage.diagnostics, stage.diagnostics
+        return *carry, self._call(*about, carry[0], donate=False)
+
+    def compiled_step(self, stage: Stage, *inputs: Any) -> jax.stages.Compiled:
+        """Returns `Stepper.one`, compiled. Its inputs may be abstract."""
+        return self.compile(stage.name, stage.step, self._stepper(stage).one, *inputs)
+
+    def _stepper(self, stage: Stage) -> Stepper:
+        source = stage.step, stage.diagnostics
+        if self._steppers.get(stage.name, [None])[0] != source:
+            self._steppers[stage.name] = source, Stepper(stage, self.frozen)
+        return self._steppers[stage.name][1]
+
+    def _index(self, number: int) -> jax.Array:
+        if number not in self._indices:
+            self._indices[number] = to_devices(np.int32(number), self.mesh)
+        return self._indices[number]
 
     def hook(self, name: str, hook: Hook, state: State) -> State:
         def apply(state: State, seed: jax.Array) -> State:
-            return _keeping(self.frozen, state, hook(state, addressed_key(seed, state.task, name)))
+            return keeping(self.frozen, state, hook(state, addressed_key(seed, state.task, name)))
 
         return self._call(name, hook, apply, state, self._seed)
 
     def end_task(self, state: State) -> State:
         def apply(state: State) -> State:
-            return _keeping(self.frozen, state, self.method.end_task(state))
+            return keeping(self.frozen, state, self.method.end_task(state))
 
         return self._call("end_task", None, apply, state)
 
@@ -233,8 +229,8 @@ class Programs:
 
     def reads_features(self, stage: Stage, state: State, window: Window) -> bool:
         """Whether the stage would use a window's `features`, and the encoder can give them."""
-        inputs = state, window, self._seed, np.int32(0), None
-        return self._asks(stage.step, functools.partial(run_chunk, stage), *inputs)
+        inputs = state, window, self._seed, np.int32(0)
+        return self._asks(stage.step, lambda *inputs: Stepper(stage).blank(*inputs), *inputs)
 
     def _asks(self, source: Hashable, function: Callable[..., Any], *inputs: Any) -> bool:
         if self.encoder and source not in self._asking:
@@ -266,6 +262,13 @@ class Programs:
         return self.flops["backbone, one image"]
 
     def _call(
+        self, name: str, source: Hashable, function: Callable[..., Any], *inputs: Any, **how: bool
+    ) -> Any:
+        program = self.compile(name, source, function, *inputs, **how)
+        with jax.set_mesh(self.mesh):
+            return program(*inputs)
+
+    def compile(
         self,
         name: str,
         source: Hashable,
@@ -273,21 +276,19 @@ class Programs:
         *inputs: Any,
         donate: bool = True,
         is_loop: bool = False,
-    ) -> Any:
+    ) -> jax.stages.Compiled:
         """Compiles anew if `source`, which `function` is made from, or a shape has changed."""
         leaves, structure = jax.tree.flatten(inputs)
         source = source, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        with jax.set_mesh(self.mesh):
-            if self._sources.get(name) != source:
-                platform = self.mesh.devices.flat[0].platform
-                jitted = jax.jit(
-                    function, out_shardings=replicated(self.mesh), donate_argnums=(0,) * donate
-                )
-                with self.stopwatch.timing("compile"):
-                    traced = jitted.trace(*inputs)
-                    self.flops[name], lowered = count_flops(traced.jaxpr.jaxpr), traced.lower()
-                    if is_loop and compiler.is_slow_in_a_loop(lowered, platform):
-                        raise _SlowLoop
-                    self.compiled[name] = lowered.compile(compiler.OPTIONS.get(platform))
-                self._sources[name] = source
-            return self.compiled[name](*inputs)
+        if self._sources.get(name) != source:
+            jitted = jax.jit(
+                function, out_shardings=replicated(self.mesh), donate_argnums=(0,) * donate
+            )
+            with jax.set_mesh(self.mesh), self.stopwatch.timing("compile"):
+                traced = jitted.trace(*inputs)
+                self.flops[name], lowered = count_flops(traced.jaxpr.jaxpr), traced.lower()
+                if is_loop and compiler.is_slow_in_a_loop(lowered, self.platform):
+                    raise _SlowLoop
+                self.compiled[name] = lowered.compile(self.compiler_options or None)
+            self._sources[name] = source
+        return self.compiled[name]

@@ -8,6 +8,7 @@ import pytest
 from cljax.backends.convolution import patches
 from cljax.data.sources import bundled
 from cljax.memory import Projector, orthogonal_projection, with_mean_inputs
+from cljax.memory.projector import updated_by_products
 
 # The closed form I − Aᵀ(AAᵀ + αI)⁻¹A in float64, for α = 0.1.
 INPUTS = np.array([[0.27, -0.52, 1.91, 0.24], [0.1, 0.25, -0.13, -0.31], [-1.43, 0.5, -0.09, 1.19]])
@@ -26,6 +27,12 @@ PROJECTED = [
 ]
 
 
+@pytest.fixture(params=["qr", "products"])
+def form(request, monkeypatch):
+    """A CPU's update, and an accelerator's."""
+    monkeypatch.setattr("cljax.memory.projector.is_cpu", lambda: request.param == "qr")
+
+
 def textbook(p, rows, alpha):
     for row in np.asarray(rows, np.float64):
         k = p @ row
@@ -33,16 +40,16 @@ def textbook(p, rows, alpha):
     return p
 
 
-def test_equals_the_closed_form():
-    projector = jax.jit(Projector.update)(Projector.identity(4), INPUTS, 0.1)
+def test_equals_the_closed_form(form):
+    projector = jax.jit(lambda *given: Projector.update(*given))(Projector.identity(4), INPUTS, 0.1)
     np.testing.assert_allclose(projector.matrix, PROJECTOR, atol=1e-6)
     np.testing.assert_allclose(projector.project(GRADIENT), PROJECTED, atol=2e-6)
     np.testing.assert_allclose(projector.capacity, np.trace(PROJECTOR) / 4, atol=1e-6)
 
 
 @pytest.mark.parametrize("rows_per_step", [1, 5, 30])
-def test_equals_a_float64_loop_as_alpha_falls(rows_per_step):
-    random, update = np.random.default_rng(0), jax.jit(Projector.update)
+def test_equals_a_float64_loop_as_alpha_falls(rows_per_step, form):
+    random, update = np.random.default_rng(0), jax.jit(lambda *given: Projector.update(*given))
     projector, expected = Projector.identity(12), np.eye(12)
     for alpha in np.geomspace(1, 1e-3, 8):
         rows = random.normal(size=(rows_per_step, 12))
@@ -62,7 +69,7 @@ def test_the_dense_shortcut_equals_the_loop():
 
 
 @pytest.mark.parametrize("one_row", [False, True])
-def test_stays_positive_definite_over_thousands_of_steps_on_mnist(one_row):
+def test_stays_positive_definite_over_thousands_of_steps_on_mnist(one_row, form):
     """A random first layer makes patches as nearly dependent as those that a second layer sees."""
     random, steps = np.random.default_rng(0), 3000
     with np.load(bundled("mnist_sample.npz")) as sample:
@@ -96,7 +103,7 @@ def test_stays_positive_definite_over_thousands_of_steps_on_mnist(one_row):
         (nn.Conv(3, (2, 2), strides=2, padding=1, use_bias=False), (4, 4, 16)),
     ],
 )
-def test_a_users_layer_learns_new_inputs_and_keeps_its_outputs_on_old_ones(layer, shape):
+def test_a_users_layer_learns_new_inputs_and_keeps_its_outputs_on_old_ones(layer, shape, form):
     old, new = np.random.default_rng(0).normal(size=(2, 1, *shape)).astype(np.float32)
     model = nn.Sequential([layer])
     params = model.init(jax.random.key(0), old)["params"]
@@ -135,3 +142,15 @@ def test_layers_that_are_not_covered_keep_their_gradients():
         name: all((x == 1).all() for x in layer.values()) for name, layer in updates.items()
     }
     assert is_unchanged == {"layers_0": True, "layers_1": True, "layers_2": False}
+
+
+def test_layers_in_one_batch_get_what_each_would_alone():
+    random, shapes = np.random.default_rng(2), [(40, 5), (9, 30), (3, 50), (7, 7)]
+    projectors = [Projector.identity(size) for _, size in shapes]
+    expected, update = [np.eye(size) for _, size in shapes], jax.jit(updated_by_products)
+    for alphas in np.geomspace([1, 0.5, 2, 0.1], 1e-3, 6):
+        rows = [random.normal(size=shape) for shape in shapes]
+        projectors = update(list(zip(projectors, rows, alphas, strict=True)))
+        expected = list(map(textbook, expected, rows, alphas))
+        for projector, matrix in zip(projectors, expected, strict=True):
+            np.testing.assert_allclose(projector.matrix, matrix, atol=1e-4 * matrix.max())

@@ -12,6 +12,7 @@ import threadpoolctl
 from support import tiny_config
 
 import cljax
+from cljax.backends.compiler import loops_on_device
 from cljax.core import Stage
 from cljax.experiment.preparing import prepare
 from cljax.training.devices import to_devices
@@ -29,9 +30,12 @@ def test_a_chunk_donates_its_state_and_moves_nothing_to_or_from_the_host(digits,
         compiled, spare = programs.compiled[stage.name], jax.tree.map(jax.numpy.copy, outcome[0])
         assert "callback" not in compiled.as_text()
         scalars = np.uint32(0), np.int32(start), np.int32(stop)
+        if not loops_on_device(programs.platform):
+            blank = {name: np.zeros(len(window.steps), np.float32) for name in outcome[1]}
+            spare, scalars = (spare, to_devices(blank, programs.mesh)), scalars[:2]
         on_device = to_devices(scalars, programs.mesh)
         with jax.set_mesh(programs.mesh), jax.transfer_guard("disallow_explicit"):
-            spare, *_ = jax.block_until_ready(compiled(spare, window, *on_device))
+            jax.block_until_ready(compiled(jax.tree.map(jax.numpy.copy, spare), window, *on_device))
             with pytest.raises(Exception, match="host-to-device"):  # the guard is awake
                 compiled(spare, window, *scalars)
         guarded.add(stage.name)

@@ -1,0 +1,66 @@
+"""A stage's steps on a window, as pure functions. `Programs` compiles them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.keys import addressed_key, fast_key, standard_key
+from cljax.core import Metrics, Stage, State, path_name
+from cljax.steps.known_features import knowing
+from cljax.steps.sharding import shard_rows
+from cljax.training.feed import Window
+
+Carry = tuple[State, Metrics]  # with each metric at every step of the window [K]
+
+
+class Stepper:
+    """The functions share one trace of the stage's step."""
+
+    def __init__(self, stage: Stage, frozen: frozenset[str] = frozenset()) -> None:
+        self._stage, self._step = stage, jax.jit(functools.partial(_step, stage, frozen))
+
+    def blank(self, state: State, window: Window, seed: jax.Array, index: jax.Array) -> Metrics:
+        """Returns zeros [K] for each metric."""
+        _, metrics = self._step.eval_shape(state, window, seed, index)
+        return {name: jnp.zeros(len(window.steps)) for name in metrics}
+
+    def one(self, carry: Carry, window: Window, seed: jax.Array, index: jax.Array) -> Carry:
+        """Takes the window's step `index`, in no loop."""
+        state, metrics = self._step(carry[0], window, seed, index)
+        return state, {name: carry[1][name].at[index].set(metrics[name]) for name in metrics}
+
+    def many(
+        self, state: State, window: Window, seed: jax.Array, start: jax.Array, stop: jax.Array
+    ) -> tuple[State, Metrics, Metrics]:
+        """Takes the steps from `start` to before `stop`, and also returns the diagnostics.
+
+        The bounds are traced, so one program serves chunks of every length.
+        """
+
+        def body(index: jax.Array, carry: Carry) -> Carry:
+            return self.one(carry, window, seed, index)
+
+        first = state, self.blank(state, window, seed, start)
+        state, history = jax.lax.fori_loop(start, stop, body, first)
+        return state, history, self._stage.diagnostics(state) if self._stage.diagnostics else {}
+
+
+def _step(
+    stage: Stage, frozen: frozenset[str], state: State, window: Window, seed: jax.Array, index: Any
+) -> tuple[State, Metrics]:
+    stage_key = fast_key(addressed_key(seed, state.task, stage.name))
+    key = standard_key(jax.random.fold_in(stage_key, window.steps[index]))
+    batch, features = window.batch(index), window.features
+    with knowing(batch.images, None if features is None else shard_rows(features[index])):
+        after, metrics = stage.step(state, batch, key)
+    return keeping(frozen, state, after), metrics
+
+
+def keeping(frozen: frozenset[str], before: State, after: State) -> State:
+    """Frozen arrays are saved only once, so no function of a method's may move them."""
+    old = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(before)}
+    return jax.tree.map_with_path(
+        lambda path, leaf: old[path_name(path)] if path_name(path) in frozen else leaf, after
+    )
