@@ -15,7 +15,6 @@ import jax
 import numpy as np
 
 import cljax
-from benchmarks.collectives import Collective, collectives
 from cljax.backends import convolution
 from cljax.config import resolve
 from cljax.core import Stage
@@ -24,7 +23,9 @@ from cljax.experiment.methods import build_method
 from cljax.reporting.tables import table
 from cljax.training.devices import make_mesh, replicated
 from cljax.training.feed import Window
-from cljax.training.programs import Programs, run_chunk
+from cljax.training.hlo import Collective, collectives
+from cljax.training.programs import Programs
+from cljax.training.stepping import Stepper
 
 _TASK_ROWS, _WINDOW_STEPS = 10_000, 4
 
@@ -49,12 +50,15 @@ def compiled_steps(
     window = Window(images, rows, rows, rows, steps, steps, progress, array(np.float32, 2))
     state = Programs(method, mesh, config.seed).abstract_state()
     inputs = state, window, array(np.uint32), array(np.int32), array(np.int32)
-    program = jax.jit(run_chunk, static_argnums=0, out_shardings=replicated(mesh))
     for stage in method.stages(0):
         # Only a CPU takes Winograd's path, whose kernel gradients are four times as large.
         plain = mock.patch.object(convolution, "_suits_winograd", lambda *_: False)
         with jax.set_mesh(mesh), plain:
-            compiled = program.lower(stage, *inputs).compile()
+            compiled = (
+                jax.jit(Stepper(stage).many, out_shardings=replicated(mesh))
+                .lower(*inputs)
+                .compile()
+            )
         yield stage, config.train.batch_size, compiled
 
 

@@ -6,10 +6,23 @@ import sys
 from collections.abc import Sequence
 
 import cljax
-from cljax.cli import analyze, cache, inspecting, learner, listing, predicting, report, sweep, train
+from cljax.cli import (
+    analyze,
+    cache,
+    compile,
+    inspecting,
+    learner,
+    listing,
+    predicting,
+    report,
+    sweep,
+    train,
+)
 from cljax.cli.arguments import Parser, split_overrides
 from cljax.cli.process import prepare_process
 from cljax.errors import CljaxError, UserError, unknown
+
+_MODULES = train, sweep, compile, analyze, report, learner, inspecting, predicting, listing, cache
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +48,7 @@ def _dispatch(argv: list[str]) -> None:
     parser = Parser(prog="cljax", description="Continual learning for image classifiers.")
     parser.add_argument("--version", action="version", version=f"cljax {cljax.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, sweep, analyze, report, learner, inspecting, predicting, listing, cache):
+    for module in _MODULES:
         module.add_commands(commands)
     if not argv:
         raise UserError("Name a command, such as: cljax train --config tarc. See cljax --help.")

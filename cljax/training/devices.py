@@ -23,8 +23,12 @@ def make_mesh(count: int = 0) -> Mesh:
         raise UserError(
             f"run.devices is {count}, but there are {len(devices)}. Set it to 0 for all."
         )
+    return mesh_of(devices[: count or None])
+
+
+def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     # Under explicit axes, indexing the replay buffer would need a sharding spelt out.
-    return Mesh(np.array(devices[: count or None]), (DATA_AXIS,), axis_types=(AxisType.Auto,))
+    return Mesh(np.array(devices), (DATA_AXIS,), axis_types=(AxisType.Auto,))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -7,6 +7,7 @@ ahead, window by window, and each host reads only the rows that its devices will
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -93,6 +94,25 @@ class Feeder:
         )
         options = grain.ReadOptions(_WINDOWS_READ_AHEAD, _WINDOWS_READ_AHEAD)
         yield from windows.to_iter_dataset(options)
+
+    def abstract_window(self, schedule: Schedule) -> Window:
+        """The shapes, types and shardings of `windows`, with nothing read or placed."""
+
+        def array(dtype: type, *shape: int, split: tuple[str | None, ...] = ()) -> Any:
+            sharding = NamedSharding(self._mesh, PartitionSpec(*split))
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+        task, size = schedule.task, schedule.batch_size
+        padded = self.length, size + -size % self._mesh.size, *task.train.image_shape
+        streamed = array(np.uint8, *padded, split=(None, DATA_AXIS))
+        pool = array(np.uint8, self._pool_size, *task.train.image_shape)
+        rows, steps = array(np.int32, self.length, size), array(np.int32, self.length)
+        return Window(
+            streamed if self.is_streamed else pool,
+            *(rows, rows, rows, steps, steps),
+            *(array(np.float32, self.length), array(np.float32, 2)),
+            unlabelled=streamed if schedule.stage.reads_unlabelled and task.unlabelled else None,
+        )
 
     def _window(self, schedule: Schedule, start: int) -> Window:
         examples = schedule.task.train

@@ -131,7 +131,7 @@ class Programs:
         Returns:
           The state, and on the host each metric at those steps and the stage's diagnostics.
         """
-        stepper, source = self._stepper(stage), (stage.step, stage.diagnostics)
+        stepper, source = self.stepper(stage), (stage.step, stage.diagnostics)
         with one_blas_thread():
             try:
                 if stage.name in self._stepwise or not compiler.loops_on_device(self.platform):
@@ -152,7 +152,7 @@ class Programs:
     ) -> tuple[State, Metrics, Metrics]:
         """The host queues one call for each step, and waits for none."""
         fixed, first = (window, self._seed), self._index(steps[0])
-        blank = f"blank {stage.name}", stage.step, self._stepper(stage).blank
+        blank = f"blank {stage.name}", stage.step, self.stepper(stage).blank
         carry = state, self._call(*blank, state, *fixed, first, donate=False)
         program = self.compiled_step(stage, carry, *fixed, first)
         with jax.set_mesh(self.mesh):
@@ -165,9 +165,9 @@ class Programs:
 
     def compiled_step(self, stage: Stage, *inputs: Any) -> jax.stages.Compiled:
         """Returns `Stepper.one`, compiled. Its inputs may be abstract."""
-        return self.compile(stage.name, stage.step, self._stepper(stage).one, *inputs)
+        return self.compile(stage.name, stage.step, self.stepper(stage).one, *inputs)
 
-    def _stepper(self, stage: Stage) -> Stepper:
+    def stepper(self, stage: Stage) -> Stepper:
         source = stage.step, stage.diagnostics
         if self._steppers.get(stage.name, [None])[0] != source:
             self._steppers[stage.name] = source, Stepper(stage, self.frozen)

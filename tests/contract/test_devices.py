@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from saves import assert_equal_up_to_rounding, comparable_config
 from support import EACH_METHOD, leaves, tiny_config
 
-from benchmarks.collectives import collectives
 from cljax.experiment.preparing import prepare
 from cljax.training.devices import make_mesh, replicated
+from cljax.training.hlo import collectives
 from cljax.training.loop import Loop, Position
 
 # Sizes that no other axis has, so that an exchanged array gives itself away by its shape.

@@ -1,0 +1,54 @@
+"""Compiles a config's programs for devices that need not exist, and runs none of them."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from cljax.core import PyTree, State
+from cljax.data.tasks import pooled
+from cljax.experiment.methods import build_method
+from cljax.experiment.preparing import dataset_of, options_of, tasks_of, wanted_format
+from cljax.steps.sharding import shard_rows
+from cljax.training.devices import replicated
+from cljax.training.loop import feeder_for
+from cljax.training.programs import Programs
+from cljax.training.schedule import Schedule
+
+
+def compiled_programs(
+    config: ConfigDict, mesh: Mesh, compiler_options: Mapping[str, Any]
+) -> Iterator[tuple[str, jax.stages.Compiled]]:
+    """Yields a step of each stage, the end of a task and a prediction, by name.
+
+    They are the last task's, where a network that grows is largest. The data is read for its sizes.
+    """
+    tasks, spec = tasks_of(config, dataset_of(config, wanted_format(config)))
+    method, options = build_method(config, spec), options_of(config)
+    tasks = [pooled(tasks)] if method.pools_tasks else tasks
+    programs = Programs(method, mesh, config.seed, deterministic=config.run.deterministic)
+    programs.compiler_options |= compiler_options
+    feeder, last = feeder_for(options, tasks, mesh), len(tasks) - 1
+
+    def placed(tree: PyTree) -> PyTree:
+        like = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(mesh))
+        return jax.tree.map(lambda leaf: like(leaf.shape, leaf.dtype), tree)
+
+    state, scalars = programs.abstract_state(last), placed((np.uint32(0), np.int32(0)))
+    stages = {stage.name: stage for task in (0, last) for stage in method.stages(task)}
+    for name, stage in stages.items():
+        window = feeder.abstract_window(Schedule(tasks[-1], last, stage, 0, options.batch_size))
+        with jax.set_mesh(mesh):
+            history = placed(jax.eval_shape(programs.stepper(stage).blank, state, window, *scalars))
+        yield name, programs.compiled_step(stage, (state, history), window, *scalars)
+    yield "end of task", programs.compile("end_task", None, method.end_task, state)
+
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        return method.logits(state, shard_rows(images), state.task)
+
+    images = placed(np.empty((options.eval_batch_size, *spec.image_shape), np.uint8))
+    yield "prediction", programs.compile("predict", None, predict, state, images, donate=False)
