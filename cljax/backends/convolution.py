@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cljax.backends.winograd import winograd_conv
 
@@ -58,6 +59,17 @@ def convolve(
         as_matmul = functools.partial(conv_as_matmul, strides=strides, padding=padding)
         return jax.jvp(as_matmul, inputs, tangents)
 
+    def cropped_first(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        """With negative padding, XLA could not give the gradients to cuDNN."""
+        if isinstance(padding, str) or np.min(padding) >= 0:
+            return stock(images, kernel)
+        crop = [(min(before, 0), min(after, 0), 0) for before, after in ((0, 0), *padding, (0, 0))]
+        images, rest = (
+            jax.lax.pad(images, jnp.zeros((), images.dtype), crop),
+            np.clip(padding, 0, None),
+        )
+        return jax.lax.conv_general_dilated(images, kernel, strides, rest.tolist(), **options)
+
     on_cpu = jax.custom_jvp(stock)
     on_cpu.defjvp(jvp)
-    return jax.lax.platform_dependent(images, kernel, cpu=on_cpu, default=stock)
+    return jax.lax.platform_dependent(images, kernel, cpu=on_cpu, default=cropped_first)

@@ -16,8 +16,8 @@ def _moved(old: str, new: str, names: str) -> dict[str, str]:
 
 MOVED_MODULES = {
     **_moved("", "io.", "lease plugins storage"),
-    **_moved("", "backends.", "allocator fusion keys randomness"),
-    **_moved("", "steps.", "sharding"),
+    **_moved("", "backends.", "allocator fusion keys randomness sharding"),
+    **_moved("steps.", "backends.", "sharding"),
     **_moved("memory.", "steps.", "fisher projection teacher"),
     **_moved("models.", "steps.", "patch_features"),
     **_moved("models.", "backends.", "winograd"),

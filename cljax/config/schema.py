@@ -248,6 +248,8 @@ LATER_FIELDS: dict[str, Field] = {
     "model.input_size": whole(0, least=0, most=1024),
     #: Leaves out a pretrained backbone's normalisation.
     "model.raw_inputs": switch(False),
+    #: For a ResNet: BatchNorm sees so many parts of a batch apart. See Scaling.
+    "model.norm_groups": whole(1, most=4096),
     #: On a GPU, gives the same bits in every run and after a resume, at a cost in speed.
     "run.deterministic": switch(False),
     #: The services that also get the metrics.

@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from cljax.backends.sharding import shard_rows
 from cljax.core import PyTree, State
 from cljax.data.tasks import pooled
 from cljax.experiment.methods import build_method
 from cljax.experiment.preparing import dataset_of, options_of, tasks_of, wanted_format
-from cljax.steps.sharding import shard_rows
 from cljax.training.devices import replicated
 from cljax.training.loop import feeder_for
 from cljax.training.programs import Programs
@@ -47,8 +47,9 @@ def compiled_programs(
         yield name, programs.compiled_step(stage, (state, history), window, *scalars)
     yield "end of task", programs.compile("end_task", None, method.end_task, state)
 
-    def predict(state: State, images: jax.Array) -> jax.Array:
-        return method.logits(state, shard_rows(images), state.task)
+    def predict(state: State, images: jax.Array) -> tuple[State, jax.Array]:
+        """Returns the state, so that what it does not read counts as memory too."""
+        return state, method.logits(state, shard_rows(images), state.task)
 
     images = placed(np.empty((options.eval_batch_size, *spec.image_shape), np.uint8))
-    yield "prediction", programs.compile("predict", None, predict, state, images, donate=False)
+    yield "prediction", programs.compile("predict", None, predict, state, images)

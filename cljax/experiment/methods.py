@@ -15,6 +15,7 @@ from cljax.data.tasks import DataSpec
 from cljax.errors import UserError
 from cljax.experiment.networks import build_network
 from cljax.io.plugins import import_object
+from cljax.models.resnet import ResNet
 from cljax.steps.optimizer import schedule
 from cljax.steps.setup import Setup
 
@@ -54,7 +55,10 @@ def build_setup(config: ConfigDict, spec: DataSpec) -> Setup:
         has_own_network=is_users_own(model.name),
         first_schedule=first_factor if train.first_milestones else None,
         first_decay=train.first_weight_decay and train.first_weight_decay - train.weight_decay,
+        norm_groups=model.norm_groups,
     )
+    if model.norm_groups > 1 and not isinstance(setup.network.backbone, ResNet):
+        raise UserError("model.norm_groups is for the BatchNorm of cljax's ResNets. Drop it.")
     lora = ("backbone", "!backbone.*.lora_*") if model.lora_rank else ()
     return setup.freeze(*lora, *model.frozen)
 

@@ -5,7 +5,7 @@ negative. Keeping S with P = S Sᵀ rules that out, and S's singular values only
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from cljax.backends.polar import inverse_of_one_plus, polar_factor
 from cljax.backends.precision import dot
+from cljax.backends.sharding import is_split, shard_rows, whole
 from cljax.backends.target import is_cpu
 
 
@@ -77,17 +78,25 @@ class Projector:
         A dense layer's gradient is Xᵀ Δ, so (X P)ᵀ Δ projects it at the cost of B rows rather than
         of the layer's width. This is `update` for M = 1, arranged to read S only three times.
         """
-        products = dot(jnp.concatenate([row[None], inputs]), self.root)
-        v, in_root = products[0], products[1:]
+        v, in_root = _of_both(lambda rows: dot(rows, self.root), row, inputs)
         total = alpha + dot(v, v)
         in_root -= jnp.outer(dot(in_root, v) / total, v)
-        products = jnp.einsum(
-            "bd,ed->be", jnp.concatenate([v[None], in_root]), self.root, precision="highest"
+        k, projected = _of_both(
+            lambda rows: jnp.einsum("bd,ed->be", rows, self.root, precision="highest"), v, in_root
         )
-        k, projected = products[0], products[1:]
         return type(self)(
             self.root - jnp.outer(k / (total + jnp.sqrt(alpha * total)), v)
         ), projected
+
+
+def _of_both(
+    product: Callable[[jax.Array], jax.Array], row: jax.Array, rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """One product reads the root once. But rows that are split cannot be joined for free."""
+    if is_split():
+        return product(whole(row[None]))[0], product(shard_rows(rows))
+    both = product(jnp.concatenate([row[None], rows]))
+    return both[0], both[1:]
 
 
 Update = tuple[Projector, jax.Array, ArrayLike]  # a projector, its new rows and their α

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from cljax.backends.fusion import computed_once
 from cljax.backends.keys import fast_key
+from cljax.backends.sharding import whole
 from cljax.core import PyTree
 
 
@@ -47,7 +48,7 @@ class Reservoir:
     def add(self, rows: PyTree, key: jax.Array, mask: jax.Array | None = None) -> Self:
         """Offers `rows` [B, ...] where `mask` [B] holds, as if one after another."""
         size = len(jax.tree.leaves(rows)[0])
-        mask = jnp.ones(size, bool) if mask is None else mask
+        mask = jnp.ones(size, bool) if mask is None else whole(mask)
         earlier = self.offered + jnp.cumsum(mask) - 1
         drawn = jax.random.randint(fast_key(key), (size,), 0, earlier + 1)
         slots = jnp.where(mask, jnp.where(earlier < self.capacity, earlier, drawn), self.capacity)
@@ -55,6 +56,7 @@ class Reservoir:
 
     def write(self, rows: PyTree, slots: jax.Array, mask: jax.Array) -> Self:
         """Puts `rows` into `slots` [B], in order, and drops those with a slot past the end."""
+        rows, slots, mask = whole((rows, slots, mask))
         # A scatter leaves the winner among equal indices open, so keep only the last.
         overwritten = jnp.triu(slots[:, None] == slots, k=1).any(axis=1)
         slots = jnp.where(overwritten, self.capacity, slots)
@@ -65,7 +67,7 @@ class Reservoir:
         """Draws min(size, capacity) rows without replacement. The mask marks the real ones."""
         slots = _distinct(key, min(size, self.capacity), jnp.minimum(self.offered, self.capacity))
         rows = jax.tree.map(lambda held: computed_once(held[slots]), self.rows)
-        return rows, slots < self.offered
+        return whole((rows, slots < self.offered))
 
 
 def _distinct(key: jax.Array, size: int, limit: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import RIVAL_RATES
 from cljax.config.declaring import BatchSize, BufferSize, declare
 from cljax.core import PyTree, State
@@ -12,7 +13,6 @@ from cljax.models.network import train_forward
 from cljax.objectives import cross_entropy
 from cljax.steps.replay import replay_rule
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.supervised import Supervised, supervised
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from cljax.backends.keys import split
 from cljax.backends.precision import dot
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import RIVAL_RATES
 from cljax.config.declaring import BatchSize, BufferSize, Weight, declare
 from cljax.core import Method, Stage, State
@@ -17,7 +18,6 @@ from cljax.objectives.classification import cross_entropy, masked_mean, restrict
 from cljax.objectives.contrastive import supcon_loss, unit_rows
 from cljax.steps.replay import dark_replay_rule
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.supervised import Auxiliary, Forward, supervised, supervised_step
 
 # A crop's shares of the height and the width: two thirds of the area, tall, wide, and whole.

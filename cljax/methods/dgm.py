@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import PHOTOS, budget
 from cljax.config.declaring import BatchSize, Count, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -19,7 +20,6 @@ from cljax.objectives.generative import gradient_penalty
 from cljax.steps.heads import with_new_heads
 from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 
 _PRESETS = {
     "sample": {"scenario.kind": "split"},

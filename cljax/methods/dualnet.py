@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import PHOTOS, WITH_MAPS, budget
 from cljax.config.declaring import BatchSize, BufferSize, Positive, Share, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -24,7 +25,6 @@ from cljax.steps.contrastive import embed_views
 from cljax.steps.optimizer import Optimizer
 from cljax.steps.replay import answer_replay_rule
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.supervised import with_replay
 from cljax.steps.teacher import moving_average
 

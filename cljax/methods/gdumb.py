@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import MNIST
 from cljax.config.declaring import BatchSize, BufferSize, Share, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -16,7 +17,6 @@ from cljax.models.network import merged, train_forward
 from cljax.objectives import cross_entropy
 from cljax.steps.replay import empty_buffer
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 
 _PRESETS = {
     "*": {"train.epochs": 256.0, "method.replay_batch_size": 16},

@@ -8,6 +8,7 @@ import optax
 
 from cljax.backends.keys import split, standard_key
 from cljax.backends.precision import dot
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import PHOTOS, budget
 from cljax.config.declaring import Positive, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -18,7 +19,6 @@ from cljax.objectives.classification import cross_entropy, restrict
 from cljax.steps.features import covariance_stage, feature_size, some_classes
 from cljax.steps.heads import class_kernel, with_new_heads
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.teacher import Teacher, renew_teacher
 
 _PRESETS = {"sample": {"scenario.kind": "split"}, PHOTOS: budget(101, 64, 2e-4, (45, 90))}

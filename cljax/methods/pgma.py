@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from cljax.backends.keys import split, standard_key
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import PHOTOS, budget
 from cljax.config.declaring import BatchSize, Count, Weight, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -20,7 +21,6 @@ from cljax.objectives.classification import cross_entropy, masked_mean
 from cljax.objectives.generative import maximum_mean_discrepancy
 from cljax.steps.features import feature_size
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.teacher import Teacher, renew_teacher
 
 _PRESETS = {"sample": {"scenario.kind": "split"}, PHOTOS: budget(5, 100, 0.0)}

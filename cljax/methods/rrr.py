@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import RIVAL_RATES, WITH_MAPS
 from cljax.config.declaring import BatchSize, BufferSize, BufferUpdate, Weight, declare
 from cljax.core import PyTree, State
@@ -18,7 +19,6 @@ from cljax.objectives import masked_mean
 from cljax.steps.features import in_batches
 from cljax.steps.replay import replay_rule
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.supervised import Forward, Supervised, mean_cross_entropy, supervised
 
 _ROUNDING = 1e-4

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from cljax.backends.fusion import only_after
 from cljax.backends.keys import split
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import MNIST, ONLINE, RIVAL_RATES
 from cljax.config.declaring import BatchSize, BufferSize, Positive, Share, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -18,7 +19,6 @@ from cljax.objectives import supcon_loss
 from cljax.steps.contrastive import embed_views
 from cljax.steps.replay import add_batch, replay_rule
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.supervised import with_replay
 
 _PRESETS = {

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cljax.backends.sharding import shard_rows
 from cljax.config.benchmarks import ON_A_VIT
 from cljax.config.declaring import Count, Positive, Share, declare
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
@@ -16,7 +17,6 @@ from cljax.objectives.classification import cross_entropy, restrict
 from cljax.steps.features import covariance_stage, feature_size
 from cljax.steps.optimizer import Optimizer, momentum_sgd, schedule
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 from cljax.steps.supervised import Forward, Rule, supervised
 
 _PRESETS = ON_A_VIT | {

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from cljax.backends.convolution import convolve
 from cljax.backends.keys import hashed_bits
 from cljax.backends.pooling import positive_max
+from cljax.models.grouped_norm import GroupedBatchNorm
 
 # PyTorch's default for weights, with which both papers trained.
 fan_in_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -24,7 +25,12 @@ def conv_3x3(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def batch_norm(inputs: jax.Array, mask: jax.Array | None, train: bool, name: str) -> jax.Array:
-    """BatchNorm with PyTorch's constants, whose statistics leave out the masked rows."""
+    """BatchNorm with PyTorch's constants, whose statistics leave out the masked rows.
+
+    A mask [G, N] asks for statistics within each of G groups of consecutive rows.
+    """
+    if mask is not None and mask.ndim == 2 and train:
+        return GroupedBatchNorm(momentum=0.9, epsilon=1e-5, name=name)(inputs, mask)
     if mask is not None:
         mask = mask.reshape(-1, *(1,) * (inputs.ndim - 1))
     layer = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-5, dtype=inputs.dtype, name=name)

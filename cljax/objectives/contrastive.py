@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from cljax.backends.fusion import computed_once
 from cljax.backends.precision import dot
+from cljax.backends.sharding import shard_rows, whole
 from cljax.objectives.classification import masked_mean
 
 
@@ -41,6 +42,7 @@ def supcon_loss(
     size = len(view_a)
     labels = jnp.arange(size) if labels is None else labels
     mask = jnp.ones(size, bool) if mask is None else mask
+    view_a, view_b, labels, mask = whole((*shard_rows((view_a, view_b)), labels, mask))
     z = unit_rows(jnp.concatenate([view_a, view_b]).astype(jnp.float32))
     z *= temperature**-0.5
     # Summing each image's positives first spares every pass over [2B, 2B] for this term.
@@ -53,11 +55,12 @@ def supcon_loss(
 
 def _value_and_gradient(z: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """S = Z Zᵀ is symmetric, so the gradient is one product where autodiff would take two."""
+    z, mask = whole((z, mask))
     is_pair = mask[:, None] & mask & ~jnp.eye(len(z), dtype=bool)
-    similarities = jnp.where(is_pair, dot(z, z.T), -1e9)
-    log_sums = computed_once(jnp.where(mask, jax.nn.logsumexp(similarities, axis=1), 0))
+    similarities = jnp.where(is_pair, shard_rows(dot(z, z.T)), -1e9)
+    log_sums = whole(computed_once(jnp.where(mask, jax.nn.logsumexp(similarities, axis=1), 0)))
     softmaxes = jnp.exp(similarities - log_sums[:, None]) + jnp.exp(similarities - log_sums)
-    return masked_mean(log_sums, mask), dot(softmaxes, z) / jnp.maximum(mask.sum(), 1)
+    return masked_mean(log_sums, mask), whole(dot(softmaxes, z)) / jnp.maximum(mask.sum(), 1)
 
 
 @jax.custom_jvp

@@ -8,8 +8,9 @@ from cljax.backends.keys import split
 from cljax.core import Batch, Metrics, PyTree, State, Step
 from cljax.data.augment import contrastive_view, to_float
 from cljax.models.heads import ProjectionHead
-from cljax.models.network import train_forward, with_heads
+from cljax.models.network import with_heads
 from cljax.objectives import supcon_loss
+from cljax.steps.grouping import grouped_forward
 from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Rule, with_replay
@@ -32,9 +33,8 @@ def embed_views(
     embeddings = []
     # One pass for each view, so that BatchNorm sees them apart, as in the TARC authors' code.
     for view, dropout_key in zip(views, split(key), strict=True):
-        outputs, batch_stats = train_forward(
-            setup.network, params, batch_stats, view, mask, dropout_key, ("projection",)
-        )
+        given = params, batch_stats, view, mask, dropout_key, ("projection",)
+        outputs, batch_stats = grouped_forward(setup.norm_groups, setup.network, *given)
         embeddings.append(outputs["projection"])
     return embeddings[0], embeddings[1], batch_stats
 

@@ -82,6 +82,7 @@ class Setup(Replaceable):
       has_own_network: whether the backbone is a user's module.
       first_schedule: the first task's, if it has its own.
       first_decay: the weight decay that the first task has beyond the optimiser's.
+      norm_groups: in supervised and contrastive steps, a ResNet's BatchNorm sees so many apart.
     """
 
     network: Network
@@ -100,6 +101,7 @@ class Setup(Replaceable):
     has_own_network: bool = False
     first_schedule: Schedule | None = None
     first_decay: float = 0.0
+    norm_groups: int = 1
 
     def freeze(self, *patterns: str) -> Self:
         """Returns the setup in which these layers do not train.

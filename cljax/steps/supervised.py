@@ -13,12 +13,13 @@ import jax.numpy as jnp
 
 from cljax.backends.fusion import only_after
 from cljax.backends.keys import split, standard_key
+from cljax.backends.sharding import shard_rows, whole
 from cljax.core import Batch, Method, Metrics, PyTree, Replaceable, Stage, State, Step, unchanged
-from cljax.models.network import Outputs, apply_heads, train_forward, with_heads
+from cljax.models.network import Outputs, apply_heads, with_heads
 from cljax.objectives import cross_entropy, masked_mean
+from cljax.steps.grouping import grouped_forward
 from cljax.steps.known_features import known_features
 from cljax.steps.setup import Setup
-from cljax.steps.sharding import shard_rows
 
 # Rows from a buffer, a dict with at least `images` and `labels`, and their mask.
 Replay = tuple[dict[str, jax.Array], jax.Array]
@@ -131,7 +132,7 @@ def with_replay(
     if rule.retrieve is not None:
         rows, mask = rule.retrieve(state, batch, (rows, mask), standard_key(split(key)[1]))
     pairs = (batch.images, rows["images"]), (batch.labels, rows["labels"]), (batch.mask, mask)
-    images, labels, mask = shard_rows([jnp.concatenate(pair) for pair in pairs])
+    images, labels, mask = shard_rows(whole([jnp.concatenate(pair) for pair in whole(pairs)]))
     return images, labels, mask, rows
 
 
@@ -151,8 +152,8 @@ def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None
 
         def outputs_of(params: PyTree) -> tuple[Outputs, PyTree]:
             if features is None:
-                stats = before.batch_stats
-                return train_forward(network, params, stats, inputs, mask, dropout_key, heads)
+                given = params, before.batch_stats, inputs, mask, dropout_key, heads
+                return grouped_forward(setup.norm_groups, network, *given)
             outputs = apply_heads(network, params, features, heads)
             return outputs | {"features": features}, before.batch_stats
 

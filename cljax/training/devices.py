@@ -9,9 +9,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from cljax.backends.sharding import DATA_AXIS
 from cljax.core import PyTree
 from cljax.errors import CljaxError, UserError
-from cljax.steps.sharding import DATA_AXIS
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cljax.backends.sharding import DATA_AXIS, shard_rows
 from cljax.core import Batch
 from cljax.data.examples import Examples
 from cljax.data.tasks import Task
-from cljax.steps.sharding import DATA_AXIS, shard_rows
 from cljax.training.devices import to_devices
 from cljax.training.schedule import Schedule
 

@@ -12,7 +12,9 @@ _KINDS = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|col
 _EXCHANGE = re.compile(rf" = (?P<result>.+?) (?P<kind>{_KINDS})(?:-done)?\((?P<rest>.*)")
 _ARRAY = re.compile(r"(?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<sizes>[\d,]*)\]")
 _SOURCE = re.compile(r'op_name="([^"]*)"')
+_BATCH_NORM = re.compile(r"\b(bn\d*|downsample_1|BatchNorm_\d+)/")
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?(?P<name>[\w.-]+) \(.*\{$(?P<body>(?s:.*?))^\}", re.M)
+_INLINED = r" (?:fusion|[\w-]*reduce[\w-]*|[\w-]*scatter|sort)\(.*(?:calls|to_apply)=%?([\w.-]+)"
 _INSTRUCTION = re.compile(r" = .+? (?P<opcode>[a-z][\w-]*)\((?P<rest>.*)")
 _LAUNCHING = ("fusion", "custom-call", "copy", "sort", "convolution", "dot", "triangular-solve")
 _LIBRARIES = {
@@ -34,7 +36,8 @@ class Collective:
 
     @property
     def is_batch_norm(self) -> bool:
-        return re.search(r"/(bn\d*|downsample_1|BatchNorm_\d+)/", self.source) is not None
+        """Whether it serves such layers alone. XLA joins the names of what it has combined."""
+        return all(map(_BATCH_NORM.search, self.source.split(":")))
 
 
 def collectives(program: jax.stages.Compiled) -> list[Collective]:
@@ -57,7 +60,7 @@ def launches(program: jax.stages.Compiled) -> collections.Counter[str]:
     unknown length. The body of a loop counts once.
     """
     text, counts = program.as_text() or "", collections.Counter[str]()
-    inlined = set(re.findall(r"(?: fusion\(.*calls|to_apply)=%?([\w.-]+)", text))
+    inlined = set(re.findall(_INLINED, text))
     for computation in _COMPUTATION.finditer(text):
         if computation["name"] in inlined:
             continue

@@ -15,7 +15,12 @@ HOST_LOST_EXIT_CODE = 129
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 # JAX has no type for a failed exchange between hosts, so it is known by its text.
-_BROKEN_EXCHANGE = re.compile(r"gloo|nccl|coordination ?service|UNAVAILABLE:", re.IGNORECASE)
+# NCCL also fails for want of memory or through a bad driver, which a relaunch would not mend.
+_BROKEN_EXCHANGE = re.compile(
+    r"gloo|coordination ?service|UNAVAILABLE:"
+    r"|nccl.*(remote process exited|connection (closed|reset|refused))",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 @dataclasses.dataclass(frozen=True)

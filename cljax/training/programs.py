@@ -11,13 +11,13 @@ from jax.sharding import Mesh
 
 from cljax.backends import compiler
 from cljax.backends.keys import addressed_key
+from cljax.backends.sharding import shard_rows
 from cljax.backends.threads import one_blas_thread
 from cljax.core import Hook, Method, Metrics, PyTree, Stage, State, path_name
 from cljax.data.examples import Examples
 from cljax.steps.features import features_of
 from cljax.steps.known_features import asks_for_features, knowing
 from cljax.steps.setup import starting_with
-from cljax.steps.sharding import shard_rows
 from cljax.training.arithmetic import count_flops
 from cljax.training.devices import replicated, to_devices, to_host
 from cljax.training.encoding import Encoder

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import addressed_key, fast_key, standard_key
+from cljax.backends.sharding import shard_rows
 from cljax.core import Metrics, Stage, State, path_name
 from cljax.steps.known_features import knowing
-from cljax.steps.sharding import shard_rows
 from cljax.training.feed import Window
 
 Carry = tuple[State, Metrics]  # with each metric at every step of the window [K]

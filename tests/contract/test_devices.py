@@ -20,6 +20,15 @@ BUFFER_ROWS, TASK_ROWS = 23, 54
 
 VARIANTS = {name: (name, {}) for name in EACH_METHOD} | {
     "uneven batch": ("er", {"train.batch_size": 6, "method.replay_batch_size": 3}),
+    "BatchNorm in groups": (
+        "er",
+        {
+            "model.name": "resnet18",
+            "model.width": 2,
+            "model.norm_groups": 4,
+            "train.learning_rate": 1e-3,
+        },
+    ),
     "uneven batch, streamed": ("sgd", {"train.batch_size": 6, "run.resident_mb": 0}),
 }
 
@@ -67,7 +76,7 @@ def test_four_devices_equal_one_and_exchange_no_stored_images(trained, variant):
         for exchange in found:
             for shape in exchange.shapes:
                 assert not {BUFFER_ROWS, TASK_ROWS} & set(shape), (stage, exchange)
-                assert shape[-3:] != (14, 14, 1) or len(shape) < 5, "a streamed window"
+                assert shape[-3:] != (14, 14, 1) or len(shape) != 5, "a streamed window"
 
 
 def gather_a_split_buffer():

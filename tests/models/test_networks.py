@@ -12,6 +12,7 @@ from cljax.models.mlp import MLP
 from cljax.models.network import Network, eval_forward, init_network, train_forward
 from cljax.models.resnet import ResNet
 from cljax.models.smoothing import gaussian_blur
+from cljax.steps.grouping import grouped_forward
 
 KEY = jax.random.key(0)
 
@@ -168,3 +169,19 @@ def test_the_first_of_tied_maxima_gets_the_gradient():
     maps = np.array([[1.0, 2.0, -1.0, 0.0], [2.0, 2.0, 0.0, -3.0]], np.float32)[None, :, :, None]
     gradient = jax.jit(jax.grad(lambda maps: relu_pool(maps, 2).sum()))(maps)
     assert gradient[0, :, :, 0].tolist() == [[0, 1, 0, 0], [0, 0, 0, 0]]
+
+
+def test_batch_norm_in_groups_equals_a_pass_of_each_group_alone():
+    network = Network(ResNet(depths=(1,), width=4), {"class": LinearHead(3)})
+    key, mask = jax.random.key(0), np.arange(11) != 4
+    images = np.random.default_rng(0).random((11, 6, 6, 1), np.float32)
+    params, stats = jax.jit(lambda: init_network(network, key, (6, 6, 1)))()
+    grouped = jax.jit(
+        lambda: grouped_forward(3, network, params, stats, images, mask, key, ["class"])
+    )
+    alone = jax.jit(lambda x, mask: train_forward(network, params, stats, x, mask, key))
+    (outputs, running), parts = grouped(), [alone(images[i::3], mask[i::3]) for i in range(3)]
+    for group, (expected, _) in enumerate(parts):
+        np.testing.assert_allclose(outputs["class"][group::3], expected["class"], atol=1e-5)
+    pooled = jax.tree.map(lambda a, b, c: 0.4 * a + 0.3 * b + 0.3 * c, *(each for _, each in parts))
+    chex.assert_trees_all_close(running, pooled, atol=1e-6)

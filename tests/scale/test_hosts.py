@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import socket
+import sys
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from cljax import cli, load
 from cljax.experiment import run
 from cljax.experiment.checkpoints import Checkpoints
 from cljax.training.devices import to_devices, to_host
-from cljax.training.hosts import Cluster
+from cljax.training.hosts import Cluster, joined
 
 SHORT = {"train.max_steps": 4, "run.checkpoint_seconds": 0.0}
 
@@ -167,3 +168,22 @@ def test_a_local_coordinator_listens_only_locally_and_detects_no_cluster():
     assert options["coordinator_bind_address"] == "127.0.0.1:5000"
     assert options["cluster_detection_method"] == "deactivate"
     assert options["heartbeat_timeout_seconds"] == 7
+
+
+@pytest.mark.parametrize(
+    "text, is_lost",
+    [
+        ("NCCL operation failed: remote process exited or there was a network error", True),
+        ("NCCL operation failed: unhandled system error.\nsocket: Connection reset by peer", True),
+        ("NCCL operation failed: unhandled cuda error. Cuda failure 2 'out of memory'", False),
+        ("Unable to load libnccl.so.2", False),
+    ],
+)
+def test_nccl_means_a_lost_host_only_if_it_says_so(text, is_lost, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: None)
+    monkeypatch.setattr("os._exit", sys.exit)
+    with (
+        pytest.raises(SystemExit if is_lost else RuntimeError),
+        joined(Cluster("127.0.0.1:1", 1, 0)),
+    ):
+        raise RuntimeError(text)

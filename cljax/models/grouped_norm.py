@@ -1,0 +1,36 @@
+"""BatchNorm within groups of rows, which needs no exchange if each device has whole groups."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+class GroupedBatchNorm(nn.Module):
+    """A training pass of `nn.BatchNorm`, with the same variables (Hoffer et al., 2017).
+
+    The running statistics follow the groups' mean, weighted by their real rows.
+    """
+
+    momentum: float
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, mask: jax.Array) -> jax.Array:
+        """`inputs` are [G·N, ..., C], and `mask` [G, N] marks each group's real rows."""
+        channels = inputs.shape[-1]
+        x = inputs.reshape(*mask.shape, -1, channels).astype(jnp.float32)
+        rows = mask.sum(axis=1, dtype=jnp.float32)[:, None, None, None]
+        mean, square = (
+            jnp.where(mask[..., None, None], each, 0).sum(axis=(1, 2), keepdims=True)
+            / (rows.clip(1) * x.shape[2])
+            for each in (x, x * x)
+        )
+        variance = jnp.maximum(square - mean * mean, 0)
+        for name, start, value in ("mean", jnp.zeros, mean), ("var", jnp.ones, variance):
+            running = self.variable("batch_stats", name, start, channels)
+            pooled = (rows * value).sum(axis=(0, 1, 2)) / rows.sum().clip(1)
+            running.value = self.momentum * running.value + (1 - self.momentum) * pooled
+        scale = self.param("scale", nn.initializers.ones, (channels,))
+        bias = self.param("bias", nn.initializers.zeros, (channels,))
+        outputs = (x - mean) * (jax.lax.rsqrt(variance + self.epsilon) * scale) + bias
+        return outputs.reshape(inputs.shape).astype(inputs.dtype)

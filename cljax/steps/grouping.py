@@ -1,0 +1,37 @@
+"""A training pass whose BatchNorm sees `setup.norm_groups` groups of the rows apart."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from cljax.backends.sharding import shard_rows
+from cljax.core import PyTree
+from cljax.models.network import Network, Outputs, train_forward
+
+
+def grouped_forward(
+    groups: int,
+    network: Network,
+    params: PyTree,
+    batch_stats: PyTree,
+    images: jax.Array,
+    mask: jax.Array,
+    key: jax.Array,
+    heads: Sequence[str],
+) -> tuple[Outputs, PyTree]:
+    """As `train_forward`. Row i joins group i mod `groups`, so each has new and replayed rows."""
+    if groups == 1:
+        return train_forward(network, params, batch_stats, images, mask, key, heads)
+    size = len(mask)
+
+    def dealt(rows: jax.Array) -> jax.Array:
+        rows = jnp.pad(rows, [(0, -size % groups)] + [(0, 0)] * (rows.ndim - 1))
+        return shard_rows(rows.reshape(-1, groups, *rows.shape[1:]).swapaxes(0, 1))
+
+    def in_order(rows: jax.Array) -> jax.Array:
+        return rows.reshape(groups, -1, *rows.shape[1:]).swapaxes(0, 1).reshape(rows.shape)[:size]
+
+    inputs = dealt(images).reshape(-1, *images.shape[1:])
+    outputs, stats = train_forward(network, params, batch_stats, inputs, dealt(mask), key, heads)
+    return shard_rows(jax.tree.map(in_order, outputs)), stats
