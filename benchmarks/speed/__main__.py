@@ -10,6 +10,7 @@ Times of a whole process include compilation, and all others leave it out.
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FIELD=VALUE",
         help="a config field for every case; the peers follow sizes and rates, and nothing else",
     )
+    add("--photos", type=Path, metavar="FOLDER", help="for photos: JPEGs, by class at any depth")
     add("--keep-compilations", action="store_true", help="leave the compilation cache on")
     return parser
 
@@ -57,6 +59,10 @@ def _arguments() -> argparse.Namespace:
         parser.error("--repeats and --whole-runs must be at least 1")
     if not all("=" in setting for setting in arguments.set):
         parser.error("--set takes FIELD=VALUE")
+    if "photos" in arguments.cases and not any(
+        (arguments.photos or Path(os.devnull)).rglob("*.jpg")
+    ):
+        parser.error("the case photos needs --photos, a folder with .jpg files in it")
     if not shutil.which(arguments.python):
         parser.error(f"there is no interpreter {arguments.python}")
     if not arguments.no_peers and not shutil.which(arguments.peers_python):
@@ -77,6 +83,7 @@ def main() -> int:
             keep_compilations=arguments.keep_compilations,
             config=arguments.config,
             folder=Path(folder),
+            photos=arguments.photos,
         )
         machines = [
             f"{each['summary']}: {each['rate'] / 1e9:,.0f} GFLOP/s." for each in bench.machines

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,12 @@ from benchmarks.speed.report import Row, duration
 from benchmarks.speed.work import Work
 
 ROOT = Path(__file__).resolve().parents[2]
+# What cljax's command line asks of glibc.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+}
 
 
 @dataclasses.dataclass
@@ -31,6 +38,7 @@ class Bench:
       peers_python: runs the peers; None leaves them out.
       overrides: config fields that win over the cases' own.
       config: for the cases that take any config.
+      photos: a folder with a folder of JPEGs for each class, at any depth.
     """
 
     python: str
@@ -41,6 +49,7 @@ class Bench:
     keep_compilations: bool
     config: str
     folder: Path
+    photos: Path | None = None
 
     @functools.cached_property
     def machines(self) -> list[dict[str, Any]]:
@@ -91,13 +100,22 @@ class Bench:
         }
 
     def peer(
-        self, name: str, peer: str, work: Work, *, scale: float = 1, repeats: int = 0
+        self,
+        name: str,
+        peer: str,
+        work: Work,
+        *,
+        scale: float = 1,
+        repeats: int = 0,
+        compiles: bool = False,
     ) -> list[Row]:
         """Returns the peer's time for a task, times `scale`; no row if there are no peers."""
         if self.peers_python is None or self.platform == "tpu":
             return []
         job = {"name": peer, "work": dataclasses.asdict(work), "repeats": repeats or self.repeats}
-        answer = self._ask(self.peers_python, "peers", "learn", kind=self.platform, **job)
+        answer = self._ask(
+            self.peers_python, "peers", "learn", kind=self.platform, compiles=compiles, **job
+        )
         return [_row(name, [each * scale for each in answer["seconds"]], answer, answer["steps"])]
 
     def whole(self, config: str, fields: Mapping[str, Any]) -> Row:
@@ -124,6 +142,24 @@ class Bench:
         _, *runs = (self._cljax(*words, **options) for _ in range(self.repeats + 1))
         return Row("cljax", [run.seconds for run in runs], max(run.peak_mb for run in runs))
 
+    def peer_script(
+        self, name: str, module: str, *words: str, timed: int, untimed: int
+    ) -> list[Row]:
+        """Times a peer's whole process; no row if there are no peers."""
+        if self.peers_python is None:
+            return []
+        command = self.peers_python, f"benchmarks.speed.peers.{module}", *words
+        runs = [self._measure(*command) for _ in range(untimed + timed)][untimed:]
+        return [Row(name, [run.seconds for run in runs], max(run.peak_mb for run in runs))]
+
+    def learn(self, model: Path, backbone: str) -> Row:
+        """Times `cljax learn` on the photos, into a new model each time."""
+        runs, words = [], (str(model), str(self.photos), f"--config.model.pretrained={backbone}")
+        for _ in range(self.whole_runs):
+            shutil.rmtree(model, ignore_errors=True)
+            runs.append(self._cljax("learn", *words, "--classes=leaf", stderr=subprocess.DEVNULL))
+        return Row("cljax", [run.seconds for run in runs], max(run.peak_mb for run in runs))
+
     def _job(self, config: str, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {"spec": config, "overrides": {**fields, **self.overrides}}
 
@@ -136,7 +172,9 @@ class Bench:
         return json.loads(done.output.splitlines()[-1]) | {"peak_mb": done.peak_mb}
 
     def _measure(self, python: str, module: str, *words: str, **options: Any) -> Measurement:
-        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "CLJAX_FEATURE_CACHE_MB": "0"}
+        if python == self.peers_python:
+            environment |= _KEEP_FREED_MEMORY
         if not self.keep_compilations:
             environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
         return measure_command([python, "-m", module, *words], env=environment, **options)

@@ -48,13 +48,15 @@ def er(bench: Bench) -> Iterator[Comparison]:
 
 def owm(bench: Bench) -> Iterator[Comparison]:
     """a step of full-width OWM at batch 64"""
-    config, fields = "owm:cifar10", _a_few_steps(bench, 5)
+    # S²C²IL's network, without the blur that the peer lacks.
+    config, fields = "owm:cifar10", _a_few_steps(bench, 5) | {"model.kernel_size": 3}
     work = bench.export(config, fields)
     scale = 1 / work.steps
     rows = [
         *bench.stages(config, fields).values(),
         *bench.peer("PyTorch, one update per patch", "owm", work, scale=scale),
         *bench.peer("the same, projecting dense inputs", "owm_on_inputs", work, scale=scale),
+        *bench.peer("and with torch.compile", "owm_on_inputs", work, scale=scale, compiles=True),
     ]
     title = f"OWM step, batch {work['train.batch_size']}"
     yield Comparison(title, rows, bench.floor(flops.owm_step(work)))
@@ -68,9 +70,48 @@ def resnet(bench: Bench) -> Iterator[Comparison]:
     rows = [
         *bench.stages(config, fields).values(),
         *bench.peer("PyTorch", "resnet", work, scale=1 / work.steps),
+        *bench.peer("with torch.compile", "resnet", work, scale=1 / work.steps, compiles=True),
     ]
     title = f"ResNet-18 step, {work['train.batch_size']} images"
     yield Comparison(title, rows, bench.floor(flops.resnet_step(work)))
+
+
+def online(bench: Bench) -> Iterator[Comparison]:
+    """the whole er:cifar10_online process; the peers' times are scaled up from 100 steps"""
+    config, rows = "er:cifar10_online", [bench.whole("er:cifar10_online", _ONE_DEVICE)]
+    work = bench.export(config, _ONE_DEVICE | {"train.max_steps": 100})
+    tasks = work["scenario.num_tasks"]
+    scale = tasks * work.train_size / work["train.batch_size"] / work.steps
+    # After each task, all so far are scored. The peers are spared start-up and the data's reading.
+    for scoring in bench.peer("", "scoring", work, scale=tasks * (tasks + 1) / 2, repeats=1):
+        for row in (
+            *bench.peer("PyTorch", "online_er", work, scale=scale),
+            *bench.peer("with torch.compile", "online_er", work, scale=scale, compiles=True),
+            *bench.peer("Avalanche", "avalanche_er", work, scale=scale),
+        ):
+            rows.append(dataclasses.replace(row, seconds=[s + scoring.median for s in row.seconds]))
+    yield Comparison(f"Whole `{config}` process", rows)
+
+
+def photos(bench: Bench) -> Iterator[Comparison]:
+    """cljax learn on --photos, and cljax predict on one of them, with two backbones"""
+    assert bench.photos
+    paths, peer = sorted(bench.photos.rglob("*.jpg")), "timm and scikit-learn"
+    bench = dataclasses.replace(bench, keep_compilations=True)  # as a user's second call has them
+    for backbone in "timm/resnet50.a1_in1k", "facebook/dinov2-small":
+        ours, theirs = bench.folder / "model", str(bench.folder / "head.npz")
+        words, runs = ("learn", backbone, theirs, str(bench.photos)), bench.whole_runs
+        rows = [
+            bench.learn(ours, backbone),
+            *bench.peer_script(peer, "photos", *words, timed=runs, untimed=0),
+        ]
+        yield Comparison(f"`learn` on {len(paths):,} photos, {backbone}", rows)
+        words, runs = ("predict", backbone, theirs, str(paths[0])), bench.repeats
+        rows = [
+            bench.command("predict", str(ours), str(paths[0])),
+            *bench.peer_script("timm", "photos", *words, timed=runs, untimed=1),
+        ]
+        yield Comparison(f"`predict` on one photo, {backbone}", rows)
 
 
 def growth(bench: Bench) -> Iterator[Comparison]:
@@ -124,5 +165,5 @@ DEFAULT: dict[str, Case] = {
     case.__name__: case for case in (tarc, er, owm, resnet, growth, startup)
 }
 CASES: dict[str, Case] = DEFAULT | {
-    case.__name__: case for case in (buffers, cifar10, steps, whole)
+    case.__name__: case for case in (online, photos, buffers, cifar10, steps, whole)
 }

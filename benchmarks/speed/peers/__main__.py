@@ -12,12 +12,13 @@ from benchmarks.speed.peers.avalanche_er import avalanche_er
 from benchmarks.speed.peers.common import Task
 from benchmarks.speed.peers.er import er
 from benchmarks.speed.peers.owm import owm, owm_on_inputs
-from benchmarks.speed.peers.resnet import resnet
+from benchmarks.speed.peers.resnet import online_er, resnet, scoring
 from benchmarks.speed.peers.tarc import tarc
 from benchmarks.speed.work import Work, serve
 
 _PEERS: dict[str, Any] = {
-    peer.__name__: peer for peer in (avalanche_er, er, owm, owm_on_inputs, resnet, tarc)
+    peer.__name__: peer
+    for peer in (avalanche_er, er, online_er, owm, owm_on_inputs, resnet, scoring, tarc)
 }
 
 
@@ -51,10 +52,12 @@ def describe(kind: str) -> dict[str, Any]:
     }
 
 
-def learn(name: str, work: dict[str, Any], repeats: int, kind: str) -> dict[str, Any]:
+def learn(
+    name: str, work: dict[str, Any], repeats: int, kind: str, compiles: bool
+) -> dict[str, Any]:
     """Learns the task once to warm up, and then times it `repeats` times."""
     device, seconds = _device(kind), []
-    learn_task = _PEERS[name](Task(Work(**work), device))
+    learn_task = _PEERS[name](Task(Work(**work), device, compiles))
     for _ in range(repeats + 1):
         _wait(device)
         began = time.perf_counter()

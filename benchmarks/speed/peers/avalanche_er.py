@@ -5,7 +5,19 @@ Its reservoir is updated once after each task, rather than at every step.
 
 import torch
 
-from benchmarks.speed.peers.common import Learn, Task, classifier, sgd
+from benchmarks.speed.peers.common import Learn, Task, classifier, crop_and_flip, sgd
+from benchmarks.speed.peers.resnet import resnet18
+
+
+class _Augmenting(torch.nn.Module):
+    """The ResNet, with the plain loop's crops, which are faster than Avalanche's transforms."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.network, self._standardize = resnet18(task), task.standardize
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.network(self._standardize(crop_and_flip(255 * images)))
 
 
 def avalanche_er(task: Task) -> Learn:
@@ -28,7 +40,8 @@ def avalanche_er(task: Task) -> Learn:
         batch_size_mem=work["method.replay_batch_size"],
         storage_policy=ReservoirSamplingBuffer(work["method.buffer_size"]),
     )
-    model = classifier(work).to(task.device)
+    is_mlp = work["model.name"] == "mlp"
+    model = classifier(work).to(task.device) if is_mlp else _Augmenting(task)
     strategy = Naive(
         model=model,
         optimizer=sgd(model, work),

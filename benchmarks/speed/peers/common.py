@@ -17,13 +17,18 @@ Learn = Callable[[], tuple[int, float]]
 class Task:
     """The exported task, with uint8 images [N, C, H, W] that lie channels last in memory."""
 
-    def __init__(self, work: Work, device: torch.device) -> None:
-        self.work, self.device = work, device
+    def __init__(self, work: Work, device: torch.device, compiles: bool = False) -> None:
+        self.work, self.device, self._compiles = work, device, compiles
         with np.load(work.arrays) as stored:
             arrays = {name: torch.from_numpy(stored[name]).to(device) for name in stored}
         self.images, self.labels = arrays["x_train"].permute(0, 3, 1, 2), arrays["y_train"].long()
         self.test_images, self.test_labels = arrays["x_test"].permute(0, 3, 1, 2), arrays["y_test"]
         self._mean, self._std = 255 * torch.tensor([work.mean, work.std], device=device)
+
+    def prepared(self, model: nn.Module) -> nn.Module:
+        if self._compiles:
+            model.compile(dynamic=False)
+        return model
 
     def standardize(self, images: Tensor) -> Tensor:
         inputs = (images - self._mean[:, None, None]) / self._std[:, None, None]
@@ -61,6 +66,16 @@ class Reservoir:
         if winners := {int(drawn[row]): int(row) for row in np.flatnonzero(drawn < capacity)}:
             slots, rows = torch.tensor([*winners.items()]).to(labels.device, non_blocking=True).T
             self._images[slots], self._labels[slots] = images[rows], labels[rows]
+
+
+def crop_and_flip(images: Tensor, padding: int = 4) -> Tensor:
+    """One gather for the whole batch [B, C, H, W], with a draw for each image."""
+    size, _, side, _ = images.shape
+    padded = nn.functional.pad(images, (padding,) * 4).permute(0, 2, 3, 1)
+    rows, columns = torch.randint(2 * padding + 1, (2, size, 1)) + torch.arange(side)
+    columns = torch.where(torch.rand(size, 1) < 0.5, columns.flip(1), columns)
+    cropped = padded[torch.arange(size)[:, None, None], rows[:, :, None], columns[:, None]]
+    return cropped.permute(0, 3, 1, 2)
 
 
 def mlp(work: Work) -> nn.Sequential:

@@ -62,7 +62,7 @@ def _take_in(projector: Tensor, row: Tensor, alpha: float) -> None:
 def owm(task: Task, on_inputs: bool = False) -> Learn:
     """Multiplies each gradient by P, as published or, for dense layers, their inputs."""
     work = task.work
-    model = Network(work).to(task.device, memory_format=torch.channels_last)
+    model = task.prepared(Network(work).to(task.device, memory_format=torch.channels_last))
     weights, convs = list(model.parameters()), len(model.convs)
     projectors = [torch.eye(weight[0].numel(), device=task.device) for weight in weights]
     decays = [work["method.conv_alpha_decay"]] * convs + work["method.dense_alpha_decay"]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from benchmarks.speed.peers.common import Learn, Task, descend, sgd
+from benchmarks.speed.peers.common import Learn, Reservoir, Task, crop_and_flip, descend, sgd
 
 
 def _conv_and_norm(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
@@ -24,10 +24,10 @@ class Block(nn.Module):
         return self.second(self.first(maps).relu_()).add_(self.shortcut(maps)).relu_()
 
 
-def resnet(task: Task) -> Learn:
+def resnet18(task: Task) -> nn.Module:
     work = task.work
     widths = [work["model.width"] * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
-    model = nn.Sequential(
+    return nn.Sequential(
         _conv_and_norm(work.image_shape[2], widths[0], 3, 1),
         nn.ReLU(inplace=True),
         *map(Block, widths, widths[1:]),
@@ -35,6 +35,10 @@ def resnet(task: Task) -> Learn:
         nn.Flatten(),
         nn.Linear(widths[-1], work.classes),
     ).to(task.device, memory_format=torch.channels_last)
+
+
+def resnet(task: Task) -> Learn:
+    work, model = task.work, task.prepared(resnet18(task))
     optimizer = sgd(model, work)
 
     def learn() -> tuple[int, float]:
@@ -44,3 +48,32 @@ def resnet(task: Task) -> Learn:
         return work.steps, loss.item()
 
     return learn
+
+
+def online_er(task: Task) -> Learn:
+    """ER with crops and flips."""
+    work, model, buffer = task.work, task.prepared(resnet18(task)), Reservoir(task)
+    optimizer = sgd(model, work)
+
+    def learn() -> tuple[int, float]:
+        for batch in task.batches(work.steps):
+            images, labels = buffer.with_replay(*batch)
+            loss = cross_entropy(model(task.standardize(crop_and_flip(images))), labels)
+            descend(optimizer, loss)
+            buffer.add(*batch)
+        return work.steps, loss.item()
+
+    return learn
+
+
+def scoring(task: Task) -> Learn:
+    """Labels the task's test images. It returns their number, and the share that is wrong."""
+    model = resnet18(task).eval()
+
+    @torch.inference_mode()
+    def score() -> tuple[int, float]:
+        batches = task.test_images.split(task.work["run.eval_batch_size"])
+        guesses = torch.cat([model(task.standardize(images)).argmax(1) for images in batches])
+        return len(guesses), (guesses != task.test_labels).float().mean().item()
+
+    return score
