@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import platform
 import sys
 
 # From <malloc.h>.
@@ -21,3 +22,9 @@ def keep_freed_memory() -> None:
     mallopt(_M_ARENA_MAX, 1)
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    """Gives back what is free now, such as the compiler's, which no step will ask for."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

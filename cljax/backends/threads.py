@@ -4,10 +4,14 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-import scipy.linalg  # noqa: F401  JAX takes LAPACK from SciPy, and only a loaded library is found
 from threadpoolctl import ThreadpoolController
 
-_pools = functools.cache(ThreadpoolController)
+
+@functools.cache
+def _pools() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  JAX takes LAPACK from it, and only a loaded library is found
+
+    return ThreadpoolController()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """What the command sets up for its whole process, and for each worker of a sweep."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -13,6 +15,13 @@ def prepare_process() -> None:
     _configure_logging()
     _keep_compilations()
     keep_freed_memory()
+    _collect_garbage_rarely()
+
+
+def _collect_garbage_rarely() -> None:
+    """Importing and tracing make millions of objects that stay, which Python would visit often."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def _keep_compilations() -> None:

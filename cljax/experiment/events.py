@@ -1,7 +1,7 @@
 """TensorBoard's event file.
 
 tensorboardX's own writer is not used: a full disk ends its thread, after which its queue fills and
-blocks the run for ever.
+blocks the run for ever. It is slow to import, so that waits for the first event.
 """
 
 import struct
@@ -9,9 +9,6 @@ import time
 from typing import Any
 
 from etils import epath
-from tensorboardX.proto import event_pb2
-from tensorboardX.record_writer import masked_crc32c
-from tensorboardX.summary import scalar
 
 from cljax.io.storage import append_bytes
 
@@ -26,6 +23,8 @@ class EventFile:
         self._add(step=first_step, session_log={"status": "START"})
 
     def add_scalar(self, name: str, value: float, step: int) -> None:
+        from tensorboardX.summary import scalar
+
         self._add(step=step, summary=scalar(name, value))
 
     def flush(self) -> None:
@@ -34,6 +33,9 @@ class EventFile:
             append_bytes(self._path, data)
 
     def _add(self, **fields: Any) -> None:
+        from tensorboardX.proto import event_pb2
+        from tensorboardX.record_writer import masked_crc32c
+
         event = event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()
         for part in (struct.pack("<Q", len(event)), event):
             self._unwritten += part + struct.pack("<I", masked_crc32c(part))

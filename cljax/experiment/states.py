@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
-from orbax.checkpoint import v1 as ocp
 
 from cljax.core import State, path_name
 from cljax.errors import CljaxError, Diverged, first_line
@@ -65,6 +64,8 @@ def write_arrays(
     Of NumPy arrays Orbax writes the first host's, which are those that the checksum is of. Of
     arrays on devices it would take a slice from each replica, and replicas can drift apart.
     """
+    from orbax.checkpoint import v1 as ocp  # slow to import, and reading does without it
+
     checksum = checksum_of(arrays.values(), record)
     metadata: Any = {"format_version": FORMAT_VERSION, "checksum": checksum, "record": record}
     metadata |= {"task": int(arrays.get("task", 0)), "frozen": frozen}

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 from cljax.core import State
 from cljax.data.examples import Examples
@@ -19,6 +18,12 @@ from cljax.training.devices import to_host
 from cljax.training.encoding import steady_batch_size
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Over the rows of [N, K]. SciPy's takes longer to import than a photo takes to label."""
+    odds = np.exp(logits - logits.max(1, keepdims=True))
+    return odds / odds.sum(1, keepdims=True)
+
+
 def _over(version: Version, name: str, function: Callable[..., Any], *inputs: Any) -> np.ndarray:
     _, manifest, programs, state = version
     examples = Examples.from_arrays(inputs[0], np.zeros(len(inputs[0])))
@@ -30,7 +35,7 @@ def probabilities(version: Version, pixels: np.ndarray) -> np.ndarray:
     """[N, learned classes]."""
     state = version.state
     logits = _over(version, "predict", version.programs.method.logits, pixels, state.task)
-    return softmax(logits[:, to_host(state.seen_classes)], 1)
+    return softmax(logits[:, to_host(state.seen_classes)])
 
 
 def with_familiarity(version: Version, gauge: Gauge | None, pixels: np.ndarray) -> Any:

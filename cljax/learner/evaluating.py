@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
-from scipy.special import softmax
 
 from cljax.data.images import ImageFormat
 from cljax.data.readers import Split
@@ -40,7 +39,7 @@ def evaluate(
         if manifest.keeps_features:
             features.append(answers.features(version, pixels))
             logits = np.asarray(logits_of(version.state, features[-1]))[:, : len(names)]
-        rows = softmax(logits, 1) if features else answers.probabilities(version, pixels)
+        rows = answers.softmax(logits) if features else answers.probabilities(version, pixels)
         for item, image, row in zip(batch, pixels, rows, strict=True):
             pairs.append((truth := labels[item.label], best := int(row.argmax())))
             if best != truth:

@@ -66,6 +66,10 @@ class ResNet(nn.Module):
     padded_shortcuts: bool = False
     takes_fast_keys: ClassVar[bool] = True
 
+    @property
+    def feature_size(self) -> int:
+        return self.width * 2 ** (len(self.depths) - 1) * (4 if self.bottleneck else 1)
+
     @nn.compact
     def __call__(
         self,

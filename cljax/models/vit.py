@@ -118,6 +118,10 @@ class ViT(nn.Module):
     lora_rank: int = 0
     takes_fast_keys: ClassVar[bool] = True
 
+    @property
+    def feature_size(self) -> int:
+        return self.width
+
     @nn.compact
     def __call__(
         self,

@@ -11,6 +11,8 @@ from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.memory.class_statistics import PackedStatistics
 from cljax.memory.held_out import HeldOut, content_priorities
 from cljax.memory.linear_heads import Choice, choose_head, solve_head
+from cljax.steps.features import stated_size
+from cljax.steps.known_features import knowing
 from cljax.steps.setup import Setup
 
 # The entries of `state.memory` that depend on labels.
@@ -62,9 +64,14 @@ def closed_form(
     classes = setup.num_classes
     slots = min(held_out_per_class, max(held_out_per_class * _CLASSES_HELD // classes, 1))
 
+    def of_blank(state: State) -> jax.Array:
+        images, size = setup.blank_images, stated_size(setup)
+        with knowing(images, jnp.zeros((1, size)) if size else None):
+            return features(state, images)
+
     def init(key: jax.Array) -> State:
         state = start(key)
-        size = jax.eval_shape(features, state, setup.blank_images).shape[1]
+        size = jax.eval_shape(of_blank, state).shape[1]
         return state.with_memory(
             statistics=PackedStatistics.empty(classes, size),
             held_out=HeldOut.empty(classes, slots, size),

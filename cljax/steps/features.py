@@ -1,6 +1,7 @@
 """Stages that work on a backbone's features and leave the backbone as it is."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from cljax.core import Batch, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
 from cljax.memory.prototypes import Prototypes
 from cljax.models.network import eval_forward, init_network
+from cljax.models.resnet import ResNet
+from cljax.models.vit import ViT
 from cljax.objectives.classification import restrict
 from cljax.objectives.contrastive import unit_rows
 from cljax.steps.known_features import known_features
@@ -39,13 +42,19 @@ def signed_power(features: jax.Array, power: float) -> jax.Array:
     return jnp.sign(features) * (jnp.sqrt(sizes) if power == 0.5 else sizes**power)
 
 
+def stated_size(setup: Setup) -> int:
+    """A deep built-in backbone's feature size, which spares tracing it; for any other, 0."""
+    backbone: Any = setup.network.backbone
+    return backbone.feature_size if type(backbone) in (ResNet, ViT) else 0
+
+
 def feature_size(setup: Setup) -> int:
     def features() -> jax.Array:
         variables = init_network(setup.network, jax.random.key(0), setup.image_shape)
         images = jnp.zeros((1, *setup.image_shape))
         return eval_forward(setup.network, *variables, images, ())["features"]
 
-    return jax.eval_shape(features).shape[-1]
+    return stated_size(setup) or jax.eval_shape(features).shape[-1]
 
 
 def in_batches(function: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import jax
@@ -58,18 +59,26 @@ class Encoder:
         return [self._prefix + digest for digest in digests]
 
     def features(
-        self, state: State, images: np.ndarray, backbone: Callable[[np.ndarray], np.ndarray]
+        self,
+        state: State,
+        images: np.ndarray,
+        backbone: Callable[[np.ndarray], np.ndarray],
+        threads: int = 1,
     ) -> np.ndarray:
         """Returns [N, D]. `backbone` gets the images that are not cached, in full batches."""
         keys = self._keys(state, pixel_digests(images))
         found = self._cache.get(keys)
         missing = list({key: row for row, key in enumerate(keys) if key not in found}.values())
-        for start in range(0, len(missing), self.batch_size):
+
+        def compute(start: int) -> dict[bytes, np.ndarray]:
             rows = missing[start : start + self.batch_size]
             computed = backbone(images[np.resize(rows, self.batch_size)])
-            new = {keys[row]: features for row, features in zip(rows, computed, strict=False)}
-            self._cache.put(new)
-            found |= new
+            return {keys[row]: features for row, features in zip(rows, computed, strict=False)}
+
+        with ThreadPoolExecutor(threads) as pool:
+            for new in pool.map(compute, range(0, len(missing), self.batch_size)):
+                self._cache.put(new)
+                found |= new
         return np.stack([found[key] for key in keys])
 
     def forget(self, state: State, digests: Sequence[bytes]) -> None:

@@ -1,6 +1,7 @@
 """A method's pure functions, compiled for a mesh. Each is traced once for each shape."""
 
 import functools
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from cljax.backends import compiler
+from cljax.backends.allocator import release_freed_memory
 from cljax.backends.keys import addressed_key
 from cljax.backends.sharding import shard_rows
 from cljax.backends.threads import one_blas_thread
@@ -224,7 +226,7 @@ class Programs:
             features = self.features(state, images) if is_cached else None
             inputs = state, *to_devices((images, features), self.mesh), *further
             jax.block_until_ready(parts[-1:])  # read one batch ahead, and no further
-            parts.append(self._call(f"{name} {batch_size}", None, apply, *inputs, donate=False))
+            parts.append(self._forward(f"{name} {batch_size}", apply, *inputs)(*inputs))
         return np.concatenate(to_host(parts))[: len(examples)]
 
     def reads_features(self, stage: Stage, state: State, window: Window) -> bool:
@@ -246,10 +248,14 @@ class Programs:
 
         def backbone(images: np.ndarray) -> np.ndarray:
             inputs = state, to_devices(images, self.mesh)
-            return to_host(self._call("backbone", None, apply, *inputs, donate=False))
+            with compiling:
+                program = self._forward("backbone", apply, *inputs)
+            return to_host(program(*inputs))
 
         assert self.encoder
-        return self.encoder.features(state, images, backbone)
+        # One call leaves cores idle between its products. Devices must take calls in one order.
+        compiling, threads = threading.Lock(), 2 if self.mesh.size == 1 else 1
+        return self.encoder.features(state, images, backbone, threads)
 
     def backbone_flops(self, state: State) -> int:
         """For one image, as if no cache had its features."""
@@ -268,6 +274,15 @@ class Programs:
         with jax.set_mesh(self.mesh):
             return program(*inputs)
 
+    def _forward(self, name: str, function: Callable[..., Any], *inputs: Any) -> Callable[..., Any]:
+        program = self.compile(name, None, function, *inputs, donate=False, is_forward=True)
+
+        def call(*inputs: Any) -> Any:
+            with jax.set_mesh(self.mesh):
+                return program(*inputs)
+
+        return call
+
     def compile(
         self,
         name: str,
@@ -276,6 +291,7 @@ class Programs:
         *inputs: Any,
         donate: bool = True,
         is_loop: bool = False,
+        is_forward: bool = False,
     ) -> jax.stages.Compiled:
         """Compiles anew if `source`, which `function` is made from, or a shape has changed."""
         leaves, structure = jax.tree.flatten(inputs)
@@ -289,6 +305,8 @@ class Programs:
                 self.flops[name], lowered = count_flops(traced.jaxpr.jaxpr), traced.lower()
                 if is_loop and compiler.is_slow_in_a_loop(lowered, self.platform):
                     raise _SlowLoop
-                self.compiled[name] = lowered.compile(self.compiler_options or None)
+                options = compiler.forward_options(self.platform) if is_forward else {}
+                self.compiled[name] = lowered.compile(options | self.compiler_options or None)
+            release_freed_memory()
             self._sources[name] = source
         return self.compiled[name]

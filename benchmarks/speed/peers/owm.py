@@ -12,6 +12,14 @@ from benchmarks.speed.peers.common import Learn, Task
 from benchmarks.speed.work import Work
 
 
+def _edges_repeated(maps: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return functional.pad(maps, (1, 1, 1, 1), mode="replicate")
+    # The compiler fails on that padding's gradient when channels come last.
+    maps = torch.cat([maps[:, :, :1], maps, maps[:, :, -1:]], 2)
+    return torch.cat([maps[..., :1], maps, maps[..., -1:]], 3)
+
+
 class Network(nn.Module):
     def __init__(self, work: Work) -> None:
         super().__init__()
@@ -30,15 +38,23 @@ class Network(nn.Module):
         for weight in self.parameters():
             nn.init.xavier_normal_(weight)
 
-    def forward(self, maps: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns each layer's input and each dense layer's output, of which the last is logits."""
-        inputs: list[Tensor] = []
-        outputs: list[Tensor] = []
+    def forward(self, maps: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Returns each convolution's input, and the last maps."""
+        inputs = []
         for conv in self.convs:
-            inputs.append(maps)
-            maps = conv(functional.pad(maps, (1, 1, 1, 1), mode="replicate"))
+            inputs.append(maps.detach())
+            maps = conv(_edges_repeated(maps))
             # ReLU commutes with both, and has a quarter of the values after the pooling.
             maps = functional.max_pool2d(functional.dropout(maps, self.dropout), 2).relu()
+        return inputs, maps
+
+    def layers(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns each layer's input and each dense layer's output, of which the last is logits.
+
+        The dense layers are never compiled, which would hide their outputs' gradients.
+        """
+        inputs, maps = self(images)
+        outputs: list[Tensor] = []
         for dense in self.denses:
             inputs.append(outputs[-1].relu() if outputs else maps.flatten(1))
             outputs.append(dense(inputs[-1]))
@@ -62,7 +78,8 @@ def _take_in(projector: Tensor, row: Tensor, alpha: float) -> None:
 def owm(task: Task, on_inputs: bool = False) -> Learn:
     """Multiplies each gradient by P, as published or, for dense layers, their inputs."""
     work = task.work
-    model = task.prepared(Network(work).to(task.device, memory_format=torch.channels_last))
+    model = Network(work).to(task.device, memory_format=torch.channels_last)
+    task.prepared(model)
     weights, convs = list(model.parameters()), len(model.convs)
     projectors = [torch.eye(weight[0].numel(), device=task.device) for weight in weights]
     decays = [work["method.conv_alpha_decay"]] * convs + work["method.dense_alpha_decay"]
@@ -83,7 +100,7 @@ def owm(task: Task, on_inputs: bool = False) -> Learn:
         rate, momentum = work["train.learning_rate"], work["method.momentum"]
         optimizer = torch.optim.SGD(weights, rate, momentum, fused=True)
         for step, (images, labels) in enumerate(task.batches(work.steps)):
-            inputs, outputs = model(task.standardize(images))
+            inputs, outputs = model.layers(task.standardize(images))
             loss = functional.cross_entropy(outputs[-1], labels)
             gradients = torch.autograd.grad(loss, [*weights[:convs], *outputs])
             with torch.no_grad(), _full_precision():
