@@ -35,4 +35,5 @@ def described_h100s(count: int) -> list[jax.Device]:
             'Install it with: pip install "cljax[cuda12]", or the smaller "cljax[compile]".'
         )
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # only a real device can read it
     return get_topology_desc("h100", "cuda", topology=f"1x1x{count}", target_config=_H100).devices

@@ -60,7 +60,9 @@ def _value_and_gradient(z: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.A
     similarities = jnp.where(is_pair, shard_rows(dot(z, z.T)), -1e9)
     log_sums = whole(computed_once(jnp.where(mask, jax.nn.logsumexp(similarities, axis=1), 0)))
     softmaxes = jnp.exp(similarities - log_sums[:, None]) + jnp.exp(similarities - log_sums)
-    return masked_mean(log_sums, mask), whole(dot(softmaxes, z)) / jnp.maximum(mask.sum(), 1)
+    # Split first, or the compiler would gather all the pairs rather than their product.
+    gradient = whole(shard_rows(dot(shard_rows(softmaxes), z)))
+    return masked_mean(log_sums, mask), gradient / jnp.maximum(mask.sum(), 1)
 
 
 @jax.custom_jvp

@@ -132,8 +132,9 @@ def with_replay(
     if rule.retrieve is not None:
         rows, mask = rule.retrieve(state, batch, (rows, mask), standard_key(split(key)[1]))
     pairs = (batch.images, rows["images"]), (batch.labels, rows["labels"]), (batch.mask, mask)
-    images, labels, mask = shard_rows(whole([jnp.concatenate(pair) for pair in whole(pairs)]))
-    return images, labels, mask, rows
+    images, labels, mask = whole([jnp.concatenate(pair) for pair in whole(pairs)])
+    # The mask stays whole, so that counting its rows takes no exchange.
+    return *shard_rows((images, labels)), mask, rows
 
 
 def supervised_step(setup: Setup, rule: Rule, auxiliary: Auxiliary | None = None) -> Step:
