@@ -34,6 +34,7 @@ nav:
       - Results: results.md
       - Speed: speed.md
   - Large runs:
+      - On a GPU: gpu.md
       - Scaling: scaling.md
       - Launching: launch.md
       - Faults: faults.md
