@@ -101,7 +101,7 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     record = folder / "progress.json"
     progress = json.loads(record.read_bytes()) if record.exists() else {}
-    left, failed = [], []
+    left, failed = list[str](), list[str]()
     for name in chosen:
         own, began = progress.setdefault(name, {"seconds": 0, "done": False}), time.monotonic()
         if own["done"]:

@@ -20,7 +20,7 @@ def _scales() -> np.ndarray:
     while low < 1 - 1e-7:
         scales.append(min(np.sqrt(3 / (1 + low + low**2)), largest))
         low = scales[-1] * low * (3 - (scales[-1] * low) ** 2) / 2
-    return np.float32(scales)
+    return np.array(scales, np.float32)
 
 
 def polar_factor(matrices: jax.Array) -> jax.Array:
@@ -31,7 +31,7 @@ def polar_factor(matrices: jax.Array) -> jax.Array:
         return dot(x, 1.5 * scale * identity - 0.5 * scale**3 * dot(x.mT, x)), None
 
     start = matrices / jnp.linalg.norm(matrices, axis=(-2, -1), keepdims=True)
-    return jax.lax.scan(step, start, _scales(), unroll=True)[0]
+    return jax.lax.scan(step, start, jnp.asarray(_scales()), unroll=True)[0]
 
 
 def inverse_of_one_plus(matrices: jax.Array) -> jax.Array:
