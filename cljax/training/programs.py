@@ -1,6 +1,7 @@
 """A method's pure functions, compiled for a mesh. Each is traced once for each shape."""
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -26,6 +27,9 @@ from cljax.training.encoding import Encoder
 from cljax.training.feed import Window
 from cljax.training.stepping import Stepper, keeping
 from cljax.training.stopwatch import Stopwatch
+
+# A batch may be one photo, and the encoder needs several to keep the cores busy.
+_ROWS_READ_AT_ONCE = 32
 
 
 def _strongly_typed(state: State) -> State:
@@ -218,15 +222,18 @@ class Programs:
             with knowing(images, features):
                 return function(state, images, *further)
 
+        rows = np.arange(len(examples) + -len(examples) % batch_size).clip(max=len(examples) - 1)
+        span = batch_size * max(_ROWS_READ_AT_ONCE // batch_size, 1)
         parts: list[jax.Array] = []
-        for start in range(0, len(examples), batch_size):
-            rows = np.minimum(np.arange(start, start + batch_size), len(examples) - 1)
-            images = examples.read(rows)
-            is_cached = self._asks(name, apply, state, images, None, *further)
-            features = self.features(state, images) if is_cached else None
-            inputs = state, *to_devices((images, features), self.mesh), *further
-            jax.block_until_ready(parts[-1:])  # read one batch ahead, and no further
-            parts.append(self._forward(f"{name} {batch_size}", apply, *inputs)(*inputs))
+        for start in range(0, len(rows), span):
+            images = examples.read(rows[start : start + span])
+            is_cached = self._asks(name, apply, state, images[:batch_size], None, *further)
+            read = images, self.features(state, images) if is_cached else None
+            for first in range(0, len(images), batch_size):
+                batch = jax.tree.map(operator.itemgetter(slice(first, first + batch_size)), read)
+                inputs = state, *to_devices(batch, self.mesh), *further
+                jax.block_until_ready(parts[-1:])  # read one batch ahead, and no further
+                parts.append(self._forward(f"{name} {batch_size}", apply, *inputs)(*inputs))
         return np.concatenate(to_host(parts))[: len(examples)]
 
     def reads_features(self, stage: Stage, state: State, window: Window) -> bool:
