@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.keys import split
-from cljax.config.benchmarks import MNIST
+from cljax.config.benchmarks import MNIST, ONLINE
 from cljax.config.declaring import BatchSize, BufferSize, Fraction, Share, Weight, declare
 from cljax.core import PyTree, State
 from cljax.data.augment import to_float
+from cljax.models.network import Outputs
 from cljax.objectives import masked_mean
 from cljax.steps.composition import chain
 from cljax.steps.replay import replay_rule
@@ -16,7 +17,9 @@ from cljax.steps.supervised import Forward, Rule, Supervised, mean_cross_entropy
 from cljax.steps.teacher import Teacher
 
 # On runs this short the paper's averages lag far behind. Chosen on validation data.
-_PRESETS = {MNIST: {"method.average_decay": 0.99, "method.plastic_rate": 1.0}}
+_SHORT = {"method.average_decay": 0.99, "method.plastic_rate": 1.0}
+# The stable average spans half a task, about as TARC+'s best one does on validation data.
+_PRESETS = {MNIST: _SHORT, ONLINE: _SHORT | {"method.stable_rate": 0.2}}
 
 
 @declare("CLS-ER", "replay towards a plastic and a stable average of the weights", presets=_PRESETS)
@@ -32,7 +35,8 @@ def cls_er(
     """ER's loss + λ·mean (z − h(x′))², with z from the average that is surer of the label of x′.
 
     At step t, each average moves max(1/(t + 1), 1 − decay) of the way to the network, with its rate
-    as the probability. The stable one predicts.
+    as the probability. The stable one predicts, with batch statistics that it has taken from its
+    own passes over the replayed images.
 
     Args:
       consistency_weight: λ.
@@ -45,18 +49,21 @@ def cls_er(
     def init_memory(params: PyTree) -> dict[str, PyTree]:
         return dict.fromkeys(rates, Teacher.of(setup, params)) | {"steps": jnp.int32(0)}
 
-    def logits(name: str, state: State, inputs: jax.Array) -> jax.Array:
-        return state.memory[name].outputs(setup.network, inputs, state=state)["class"]
+    def on_replayed(name: str, state: State, forward: Forward) -> tuple[Outputs, Teacher]:
+        rows = forward.inputs[forward.batch_size :], forward.mask[forward.batch_size :]
+        dropout_key = jax.random.key(state.memory["steps"])
+        return state.memory[name].in_training(setup.network, *rows, dropout_key, state)
 
     def class_loss(state: State, forward: Forward) -> jax.Array:
         old = slice(forward.batch_size, None)
-        both = jnp.stack([logits(name, state, forward.inputs[old]) for name in rates])
+        both = jnp.stack([on_replayed(name, state, forward)[0]["class"] for name in rates])
         trust = jnp.take_along_axis(jax.nn.softmax(both), forward.labels[None, old, None], -1)
         gaps = forward.outputs["class"][old] - jnp.where(trust[1] > trust[0], both[1], both[0])
         drift = masked_mean(jnp.square(gaps).mean(axis=1), forward.mask[old])
         return mean_cross_entropy(state, forward) + consistency_weight * drift
 
     def average(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
+        state = state.with_memory(stable=on_replayed("stable", state, forward)[1])
         steps = state.memory["steps"] + 1
         for (name, rate), own in zip(rates.items(), split(key), strict=True):
             share = jax.random.bernoulli(own, rate) * jnp.maximum(
@@ -65,6 +72,9 @@ def cls_er(
             state = state.with_memory(**{name: state.memory[name].towards(state, share)})
         return state.with_memory(steps=steps)
 
+    def predict(state: State, images: jax.Array) -> jax.Array:
+        return state.memory["stable"].outputs(setup.network, to_float(images), state=state)["class"]
+
     rule = Rule(init_memory, class_loss=class_loss, after_step=average)
     method = supervised(setup, chain(replay_rule(setup, buffer_size, replay_batch_size), rule))
-    return method.replace(predict=lambda state, images: logits("stable", state, to_float(images)))
+    return method.replace(predict=predict)

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cljax.core import PyTree, State
-from cljax.models.network import Network, Outputs, eval_forward, init_network, merged, part_of
+from cljax.models.network import (
+    Network,
+    Outputs,
+    eval_forward,
+    init_network,
+    merged,
+    part_of,
+    train_forward,
+)
 from cljax.steps.setup import Setup
 
 
@@ -53,8 +61,24 @@ class Teacher:
         )
 
     def towards(self, state: State, share: ArrayLike) -> Self:
-        """Moves its weights that share of the way to the state's."""
-        return moving_average(self, self.copy_of(state), share)
+        """Moves its weights that share of the way to the state's, and not its batch statistics.
+
+        An average of several networks' statistics does not describe the average of their weights.
+        """
+        params = moving_average(self.params, part_of(state.params, like=self.params), share)
+        return dataclasses.replace(self, params=params)
+
+    def in_training(
+        self, network: Network, inputs: jax.Array, mask: jax.Array, key: jax.Array, state: State
+    ) -> tuple[Outputs, Self]:
+        """Returns its outputs in training mode, and itself with updated batch statistics."""
+        params, is_empty = merged(state.params, self.params), ~mask.any()
+        # BatchNorm of no rows is 0/0.
+        outputs, new = train_forward(
+            network, params, self.batch_stats, inputs, mask | is_empty, key
+        )
+        stats = jax.tree.map(lambda a, b: jnp.where(is_empty, a, b), self.batch_stats, new)
+        return outputs, dataclasses.replace(self, batch_stats=stats)
 
     def outputs(
         self,

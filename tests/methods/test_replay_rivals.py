@@ -7,6 +7,7 @@ import dataclasses
 import sys
 
 import by_hand as hand
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from cljax.methods.icarl import icarl
 from cljax.methods.rrr import rrr, saliency
 from cljax.models.convnet import ConvNet
 from cljax.models.heads import LinearHead
+from cljax.models.layers import batch_norm
 from cljax.models.network import Network
 
 PAST_IMAGES, PAST_LABELS = real(FIRST)
@@ -75,6 +77,27 @@ def test_cls_er_follows_the_surer_average_and_predicts_with_the_stable_one():
     moved = 0.6 * hand.flat(plastic) + 0.4 * hand.flat(after.params)
     np.testing.assert_allclose(hand.flat(after.memory["plastic"].params), moved, atol=1e-6)
     np.testing.assert_allclose(walk.method.predict(after, PAST_IMAGES), slow, atol=1e-5)
+
+
+class Normalised(nn.Module):
+    @nn.compact
+    def __call__(self, images, mask, train):
+        hidden = nn.Dense(6, name="dense0")(images.reshape(len(images), -1))
+        return batch_norm(hidden, mask, train, "norm")
+
+
+def test_cls_ers_stable_average_takes_its_own_batch_statistics_from_the_replayed_images():
+    setup = SETUP.replace(network=hand.NETWORK.clone(backbone=Normalised()))
+    walk = Walk(cls_er(setup, 8, 8, average_decay=0.6, stable_rate=1.0))
+    first = walk.learn(FIRST)  # with nothing to replay
+    stable = hand.on_host(first.memory["stable"].params)
+    assert np.isfinite(hand.flat(first.params)).all()
+    walk.enter(NEW)
+    stats = walk.step(SECOND).memory["stable"].batch_stats["backbone"]["norm"]
+    inputs = (PAST_IMAGES.reshape(5, -1) / 255 - 0.5) / 0.25
+    hidden = hand.dense(stable["backbone"]["dense0"], inputs)
+    np.testing.assert_allclose(stats["mean"], 0.1 * hidden.mean(axis=0), atol=1e-5)
+    np.testing.assert_allclose(stats["var"], 0.9 + 0.1 * hidden.var(axis=0), atol=1e-5)
 
 
 def test_er_ace_scores_new_images_among_their_own_classes():
