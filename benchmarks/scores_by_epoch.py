@@ -1,0 +1,30 @@
+"""Each task's score at its last epoch and at its best, from a run that was scored after each.
+
+    cljax train --config owm:cifar10 --config.run.eval_steps=157 --workdir RUN
+    python -m benchmarks.scores_by_epoch RUN
+
+The best epoch is chosen on the test images, so its score is an upper bound and no result. The next
+task still starts from the last epoch; `benchmarks.best_epoch` starts it from the best.
+"""
+
+import itertools
+import json
+import math
+import sys
+
+from cljax.experiment.run_folder import RunFolder
+
+
+def main(path: str) -> None:
+    folder = RunFolder(path)
+    epochs = math.ceil(folder.stored_config().train.epochs)
+    rows = map(json.loads, folder.metrics.read_text().splitlines())
+    scored = (row for row in rows if row["stage"] == "anytime")
+    for task, own in itertools.groupby(scored, lambda row: row["task"]):
+        scores = [round(row["accuracy"], 2) for row in own][-epochs:]  # not the pretext's
+        best = {"best": max(scores), "best_epoch": scores.index(max(scores)) + 1}
+        print(json.dumps({"task": task, "last": scores[-1]} | best))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
