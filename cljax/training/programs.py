@@ -75,6 +75,7 @@ class Programs:
         self._shapes: list[State] = []
         self._steppers: dict[str, tuple[Hashable, Stepper]] = {}
         self._indices: dict[int, jax.Array] = {}
+        self._compiling = threading.Lock()  # the encoder calls from two threads
         self._seed_number, self._read_weights = seed, read_weights
 
     @functools.cached_property
@@ -233,7 +234,7 @@ class Programs:
                 batch = jax.tree.map(operator.itemgetter(slice(first, first + batch_size)), read)
                 inputs = state, *to_devices(batch, self.mesh), *further
                 jax.block_until_ready(parts[-1:])  # read one batch ahead, and no further
-                parts.append(self._forward(f"{name} {batch_size}", apply, *inputs)(*inputs))
+                parts.append(self._forward(f"{name} {batch_size}", apply, *inputs))
         return np.concatenate(to_host(parts))[: len(examples)]
 
     def reads_features(self, stage: Stage, state: State, window: Window) -> bool:
@@ -254,15 +255,11 @@ class Programs:
             return features_of(self.method.setup, state, shard_rows(images))
 
         def backbone(images: np.ndarray) -> np.ndarray:
-            inputs = state, to_devices(images, self.mesh)
-            with compiling:
-                program = self._forward("backbone", apply, *inputs)
-            return to_host(program(*inputs))
+            return to_host(self._forward("backbone", apply, state, to_devices(images, self.mesh)))
 
         assert self.encoder
         # One call leaves cores idle between its products. Devices must take calls in one order.
-        compiling, threads = threading.Lock(), 2 if self.mesh.size == 1 else 1
-        return self.encoder.features(state, images, backbone, threads)
+        return self.encoder.features(state, images, backbone, 2 if self.mesh.size == 1 else 1)
 
     def backbone_flops(self, state: State) -> int:
         """For one image, as if no cache had its features."""
@@ -277,18 +274,13 @@ class Programs:
     def _call(
         self, name: str, source: Hashable, function: Callable[..., Any], *inputs: Any, **how: bool
     ) -> Any:
-        program = self.compile(name, source, function, *inputs, **how)
+        with self._compiling:
+            program = self.compile(name, source, function, *inputs, **how)
         with jax.set_mesh(self.mesh):
             return program(*inputs)
 
-    def _forward(self, name: str, function: Callable[..., Any], *inputs: Any) -> Callable[..., Any]:
-        program = self.compile(name, None, function, *inputs, donate=False, is_forward=True)
-
-        def call(*inputs: Any) -> Any:
-            with jax.set_mesh(self.mesh):
-                return program(*inputs)
-
-        return call
+    def _forward(self, name: str, function: Callable[..., Any], *inputs: Any) -> Any:
+        return self._call(name, None, function, *inputs, donate=False, is_forward=True)
 
     def compile(
         self,

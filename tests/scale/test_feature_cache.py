@@ -10,6 +10,7 @@ import cljax
 from cljax.cli import main
 from cljax.errors import UserError
 from cljax.io.feature_cache import FeatureCache, feature_folder
+from cljax.training.encoding import Encoder
 
 WRITER = """
 import os, sys, numpy as np
@@ -50,6 +51,13 @@ def test_the_backbone_sees_each_image_once_whoever_asks(train, tmp_path, monkeyp
     assert train("simplecil", {"model.pretrained": other})[1] == 125
     monkeypatch.setattr("cljax.experiment.preparing.Encoder", lambda *_: None)
     assert train("simplecil") == (accuracies, 0)
+
+
+def test_scoring_in_batches_of_one_still_gives_the_encoder_several_images(train, monkeypatch):
+    sizes, features = [], Encoder.features
+    monkeypatch.setattr(Encoder, "features", lambda *x: sizes.append(len(x[2])) or features(*x))
+    train("simplecil", {"run.eval_batch_size": 1})
+    assert min(sizes) > 1
 
 
 def test_two_writers_that_are_killed_leave_their_rows_whole():
