@@ -15,7 +15,7 @@ import numpy as np
 
 from cljax.cli.process import prepare_process
 from cljax.config import resolve
-from cljax.core import State
+from cljax.core import State, unchanged
 from cljax.experiment.preparing import final_state, prepare
 from cljax.experiment.run_folder import RunFolder
 from cljax.methods.averaging import averaged
@@ -28,7 +28,7 @@ def parts_of(folder: RunFolder) -> dict[str, dict[str, float]]:
     experiment, final = prepare(resolve(folder.stored_config())), final_state(folder)
     method, mesh = experiment.programs.method, experiment.programs.mesh
     assert method.setup
-    linear = method.replace(predict=method.setup.predict, end_task=lambda state: state)
+    linear = method.replace(predict=method.setup.predict, end_task=unchanged)
     heads = {
         "Linear head": Programs(linear, mesh, 0),
         "Nearest class mean": Programs(with_buffer_head(linear), mesh, 0),
