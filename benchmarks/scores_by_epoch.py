@@ -7,6 +7,7 @@ The best epoch is chosen on the test images, so its score is an upper bound and 
 task still starts from the last epoch; `benchmarks.best_epoch` starts it from the best.
 """
 
+import collections
 import itertools
 import json
 import math
@@ -17,9 +18,16 @@ from cljax.experiment.run_folder import RunFolder
 
 def main(path: str) -> None:
     folder = RunFolder(path)
-    epochs = math.ceil(folder.stored_config().train.epochs)
+    config = folder.stored_config()
+    epochs = math.ceil(config.train.epochs)
+    with_pretext = epochs + math.ceil(config.method.get("pretext_epochs", 0))
     rows = map(json.loads, folder.metrics.read_text().splitlines())
-    scored = (row for row in rows if row["stage"] == "anytime")
+    scored = [row for row in rows if row["stage"] == "anytime"]
+    counts = set(collections.Counter(row["task"] for row in scored).values())
+    if not counts or not counts <= {epochs, with_pretext}:
+        sys.exit(
+            f"{path} has not one score for each epoch. Set run.eval_steps to an epoch's steps."
+        )
     for task, own in itertools.groupby(scored, lambda row: row["task"]):
         scores = [round(row["accuracy"], 2) for row in own][-epochs:]  # not the pretext's
         best = {"best": max(scores), "best_epoch": scores.index(max(scores)) + 1}
