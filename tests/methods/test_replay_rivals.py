@@ -14,6 +14,8 @@ import pytest
 from by_hand import FIRST, KEY, NEW, SECOND, SETUP, Walk, assert_moved, gradient, real
 from scipy.special import expit, log_softmax, softmax
 
+from cljax import load_config
+from cljax.config import resolve
 from cljax.memory.herding import UNRANKED, herding_ranks
 from cljax.methods import co2l
 from cljax.methods.agem import agem
@@ -77,6 +79,12 @@ def test_cls_er_follows_the_surer_average_and_predicts_with_the_stable_one():
     moved = 0.6 * hand.flat(plastic) + 0.4 * hand.flat(after.params)
     np.testing.assert_allclose(hand.flat(after.memory["plastic"].params), moved, atol=1e-6)
     np.testing.assert_allclose(walk.method.predict(after, PAST_IMAGES), slow, atol=1e-5)
+
+
+def test_online_the_stable_average_outlives_the_untrained_weights():
+    settings = resolve(load_config("cls_er:cifar10_online")).method
+    shares = np.maximum(1 / np.arange(2, 5002), 1 - settings.average_decay)  # of its 5,000 steps
+    assert np.prod(1 - settings.stable_rate * shares) < 0.001
 
 
 class Normalised(nn.Module):
