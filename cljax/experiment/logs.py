@@ -22,14 +22,15 @@ _FLUSH_SECONDS = 10
 
 def progress_bar(total: int, done: int = 0, enabled: bool = True, unit: str = " steps") -> tqdm:
     """In a log file, the bar is redrawn only twice a minute."""
-    interval = 0.2 if sys.stderr.isatty() else 30
+    # The smoothing is the weight of one redraw, and a stage's speed must soon replace the last's.
+    interval, smoothing = (0.2, 0.02) if sys.stderr.isatty() else (30, 0.5)
     return tqdm(
         total=total,
         initial=done,
         unit=unit,
         mininterval=interval,
         maxinterval=60,
-        smoothing=0.02,
+        smoothing=smoothing,
         disable=not enabled or bool(os.environ.get("TQDM_DISABLE")),
     )
 
