@@ -46,6 +46,7 @@ def mir(
     def retrieve(state: State, batch: Batch, drawn: Replay, key: jax.Array) -> Replay:
         (rows, mask), (augment_key, dropout_key) = drawn, split(key)
         incoming = setup.training_inputs(batch.images, augment_key)
+        # Not augmented, so that their ranks depend on the trial step alone.
         stored = shard_rows(to_float(rows["images"]))
 
         def logits(params: PyTree, inputs: jax.Array, mask: jax.Array) -> jax.Array:
