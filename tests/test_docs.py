@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from reporting.written_runs import write_run
+from reporting.written_runs import write_analysis, write_run
 
 from cljax.cli import main
 from cljax.reporting.measured import Measurement, measurements
@@ -65,6 +65,16 @@ def test_runs_are_recorded_under_their_configs(tmp_path, monkeypatch):
     monkeypatch.setattr("cljax.reporting.measured.FOLDER", tmp_path)
     record.write("a", found)
     assert measurements() == {"a": found}
+
+
+def test_an_analysis_is_recorded_only_if_every_seed_has_it(tmp_path):
+    for seed in (0, 1):
+        write_run(tmp_path / str(seed), seed=seed)
+        write_analysis(tmp_path / str(seed), "calibration", {"ECE": 3.0 + seed})
+    write_analysis(tmp_path / "0", "task_bias", {"Probability of the last task": 60.0})
+    [row] = record.measurement_of(tmp_path, "cljax x", "abc", "a CPU").rows.values()
+    assert row["ECE"] == [3, 4]
+    assert "Last task" not in row
 
 
 def test_list_shows_what_to_expect_as_the_manual_does(capsys):

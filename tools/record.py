@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from cljax.io.storage import absolute
+from cljax.io.storage import absolute, read_json
 from cljax.reporting.groups import Group, make_sections
 from cljax.reporting.measured import FOLDER, Measurement, Value
 from cljax.reporting.runs import find_runs
@@ -20,6 +20,11 @@ from cljax.reporting.settings import ROW_FIELDS, Settings, changes, describe, pr
 from cljax.reporting.summaries import METRICS
 
 _SCORES = METRICS | {"final_accuracy": "Accuracy"}
+# A column's analysis, and its entry in that one's summary.
+_ANALYSED = {
+    "ECE": ("calibration", "ECE"),
+    "Last task": ("task_bias", "Probability of the last task"),
+}
 
 
 def measurement_of(folder: Path, command: str, commit: str, hardware: str) -> Measurement:
@@ -48,6 +53,10 @@ def _values(group: Group) -> dict[str, Value]:
         for key, column in _SCORES.items()
         if results[0].get(key) is not None and "pooled" not in key
     }
+    for column, (analysis, key) in _ANALYSED.items():
+        files = [run.path / "analyses" / f"{analysis}.json" for run in group.runs]
+        if all(file.exists() for file in files):  # or the column would have other seeds
+            values[column] = [round(read_json(file)["summary"][key], 4) for file in files]
     values["Bytes"] = group.count("memory_bytes") or 0
     values["Time"] = round(statistics.fmean(each["seconds"]["total"] for each in results))
     return values | ({"TFLOP": round(group.flops / 1e12, 3)} if group.flops else {})
