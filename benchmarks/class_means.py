@@ -5,10 +5,9 @@
 All classes weigh alike in that head, so a gain that vanishes with it was not in the features.
 """
 
+import dataclasses
 import json
 import sys
-
-import numpy as np
 
 from cljax.cli.process import prepare_process
 from cljax.config import resolve
@@ -23,11 +22,10 @@ def accuracy_of(folder: RunFolder) -> float:
     """Returns the mean accuracy over the tasks, in percent."""
     experiment = prepare(resolve(folder.stored_config()))
     method = with_buffer_head(experiment.programs.method.replace(end_task=unchanged))
-    programs = Programs(method, experiment.programs.mesh, 0)
-    state = programs.end_task(final_state(folder))
-    tests, size = [task.test for task in experiment.tasks], experiment.options.eval_batch_size
-    hits = [programs.logits(state, test, size).argmax(1) == test.labels for test in tests]
-    return round(100 * float(np.mean([each.mean() for each in hits])), 2)
+    experiment = dataclasses.replace(
+        experiment, programs=Programs(method, experiment.programs.mesh, 0)
+    )
+    return round(experiment.score_so_far(final_state(folder), len(experiment.tasks) - 1), 2)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,9 @@ On the online benchmarks TARC+ trains exactly as its base does, and differs only
 So the last weights with the linear head are the base's own result, on the very same steps.
 """
 
+import dataclasses
 import json
 import sys
-
-import jax
-import jax.numpy as jnp
-import numpy as np
 
 from cljax.cli.process import prepare_process
 from cljax.config import resolve
@@ -39,10 +36,8 @@ def parts_of(folder: RunFolder) -> dict[str, dict[str, float]]:
     weights = {"The last weights": final, "Their average": averaged(final)}
 
     def score(programs: Programs, state: State) -> float:
-        state = programs.end_task(jax.tree.map(jnp.copy, state.replace(memory=memory)))
-        tests, size = [task.test for task in experiment.tasks], experiment.options.eval_batch_size
-        hits = [programs.logits(state, test, size).argmax(1) == test.labels for test in tests]
-        return round(100 * float(np.mean([each.mean() for each in hits])), 2)
+        scorer, last = dataclasses.replace(experiment, programs=programs), len(experiment.tasks) - 1
+        return round(scorer.score_so_far(state.replace(memory=memory), last), 2)
 
     return {
         name: {head: score(programs, state) for head, programs in heads.items()}
