@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -7,6 +8,7 @@ from cljax.cli import main
 from cljax.reporting.measured import Measurement, measurements
 from tools import docs, record, tables
 
+EPOCHS = {"train.epochs": 3}
 PAGE = """Text.
 
 <!-- measured: a -->
@@ -75,6 +77,39 @@ def test_an_analysis_is_recorded_only_if_every_seed_has_it(tmp_path):
     [row] = record.measurement_of(tmp_path, "cljax x", "abc", "a CPU").rows.values()
     assert row["ECE"] == [3, 4]
     assert "Last task" not in row
+
+
+def test_seeds_and_rows_added_later_give_the_figures_of_one_folder(tmp_path):
+    for part, seed, size in [("a", 0, 200), ("a", 1, 200), ("a", 0, 500), ("b", 2, 200)]:
+        run, fields = tmp_path / part / f"{seed}-{size}", {"method.buffer_size": size}
+        results = write_run(run, final=size / 10 + seed, seed=seed, fields=fields | EPOCHS)
+        results["seconds"]["total"] = 10 * seed**2 + 20
+        (run / "results.json").write_text(json.dumps(results))
+    write_run(tmp_path / "c" / "0", "sgd:rot_mnist", fields=EPOCHS)
+    found = record.measurement_of(tmp_path / "a", "cljax x", "abc", "a CPU")
+    for part in "bc":
+        found = record.with_runs(found, tmp_path / part, "cljax y", "def", "a CPU")
+    assert found == record.measurement_of(tmp_path, "cljax y", "abc and def", "a CPU")
+    row = found.rows["er:rot_mnist"]
+    assert (row["Accuracy"], row["Seeds"], row["Time"]) == ([20, 21, 22], 3, 37)
+
+
+@pytest.mark.parametrize(
+    ("seed", "fields", "message"),
+    [
+        (0, EPOCHS, "next seed of er:rot_mnist is 1"),
+        (2, EPOCHS, "next seed of er:rot_mnist is 1"),
+        (1, {}, "all have train.epochs=3"),
+        (1, EPOCHS, "have no ECE"),
+    ],
+)
+def test_runs_that_do_not_continue_a_file_are_refused(seed, fields, message, tmp_path):
+    write_run(tmp_path / "a" / "0", fields=EPOCHS)
+    write_analysis(tmp_path / "a" / "0", "calibration", {"ECE": 3.0})
+    write_run(tmp_path / "b" / "1", seed=seed, fields=fields)
+    earlier = record.measurement_of(tmp_path / "a", "cljax x", "abc", "a CPU")
+    with pytest.raises(ValueError, match=message):
+        record.with_runs(earlier, tmp_path / "b", "cljax x", "abc", "a CPU")
 
 
 def test_list_shows_what_to_expect_as_the_manual_does(capsys):
