@@ -11,6 +11,7 @@ from saves import assert_equal_up_to_rounding, comparable_config
 from support import EACH_METHOD, leaves, tiny_config
 
 from cljax.experiment.preparing import prepare
+from cljax.objectives import supcon_loss
 from cljax.training.devices import make_mesh, replicated
 from cljax.training.hlo import collectives
 from cljax.training.loop import Loop, Position
@@ -89,3 +90,17 @@ def gather_a_split_buffer():
 def test_an_all_gather_would_be_seen(four_devices):
     (found,) = four_devices(gather_a_split_buffer)
     assert (found.kind, found.shapes, found.nbytes) == ("all-gather", ((40, 7),), 40 * 7 * 4)
+
+
+def exchanges_of_supcon(images, width):
+    mesh = make_mesh()
+    split = NamedSharding(mesh, PartitionSpec("data"))
+    view = jax.ShapeDtypeStruct((images, width), np.float32, sharding=split)
+    with jax.set_mesh(mesh):
+        gradient = jax.jit(jax.value_and_grad(supcon_loss, (0, 1)))
+        return collectives(gradient.lower(view, view).compile())
+
+
+def test_supcon_exchanges_embeddings_and_never_their_pairs(four_devices):
+    found = four_devices(exchanges_of_supcon, 64, 3)
+    assert max(np.prod(shape) for each in found for shape in each.shapes) == 2 * 64 * 3
