@@ -85,8 +85,8 @@ def _name(group: Group, shared: str) -> str:
     """Names a row by its config and its changes, other than those that `shared` describes."""
     config = f"{group.settings['method.name']}:{group.settings['benchmark']}"
     own = [describe({path: value}) for path, value in _changed(group.settings).items()]
-    left_out = [each for each in own if f", {each}, " in f", {shared}, "]
-    if sorted(", ".join(left_out).split(", ")) != sorted(shared.split(", ")):
+    left_out = set(re.split(r", (?=[\w.]+=)", shared)) - {""}  # a value may have commas too
+    if not left_out.issubset(own):
         raise ValueError(f"The file's rows all have {shared}, and a run of {config} does not.")
     return ", ".join([config, *(each for each in own if each not in left_out)])
 
