@@ -9,6 +9,7 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from jax.typing import ArrayLike
 
 from cljax.backends.precision import dot
+from cljax.memory.solvers import ridge_head
 from cljax.memory.symmetric import packed_gram, packed_shape, unpack
 
 
@@ -40,22 +41,8 @@ class ClassStatistics:
         return type(self)(counts, means, self.scatter + dot(sign * rows.T, rows))
 
     def solve(self, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
-        """Returns the weights [D, K] and biases [K] of ridge regression on one-hot targets.
-
-        Every class counts as if it had the mean number of examples, n̄. With M the class means
-        less their own mean, A = scatter + n̄·MᵀM and λ = ridge·trace(A)/D:
-
-            W = (A + λI)⁻¹ n̄·Mᵀ
-        """
-        present = self.counts > 0
-        classes = present.sum().clip(1)
-        centre = (self.means * present[:, None]).sum(axis=0) / classes
-        centred = (self.means - centre) * present[:, None]
-        targets = centred.T * self.counts.sum() / classes
-        gram = self.scatter + dot(targets, centred)
-        strength = jnp.maximum(ridge * gram.trace() / len(gram), 1e-12)
-        weights = cho_solve(cho_factor(gram + strength * jnp.eye(len(gram)), lower=True), targets)
-        return weights, present / classes - dot(centre, weights)
+        """Returns the weights [D, K] and biases [K] of `ridge_head`."""
+        return ridge_head(self, ridge)
 
     def discriminant(self) -> tuple[jax.Array, jax.Array]:
         """Returns the weights [D, K] and biases [K] of LDA, with all classes alike.
@@ -91,14 +78,6 @@ class PackedStatistics:
     def add(self, features: jax.Array, labels: jax.Array, mask: jax.Array, sign: int = 1) -> Self:
         counts, means, rows = merged_means(self.counts, self.means, features, labels, mask, sign)
         return type(self)(counts, means, self.triangle + sign * packed_gram(rows))
-
-    def with_joined(self, old: int, new: int) -> Self:
-        """Returns the statistics without the class `old`, whose examples count as `new`'s."""
-        count, shift = self.counts[old] + self.counts[new], self.means[old] - self.means[new]
-        row = shift * jnp.sqrt(self.counts[old] * self.counts[new] / count)
-        means = self.means.at[new].add(shift * self.counts[old] / count)
-        counts, means = (jnp.delete(x, old, 0) for x in (self.counts.at[new].set(count), means))
-        return type(self)(counts, means, self.triangle + packed_gram(row[None]))
 
     @property
     def scatter(self) -> jax.Array:

@@ -49,14 +49,6 @@ class HeldOut:
             self.priorities.at[touched].set(best, mode="drop"),
         )
 
-    def with_joined(self, old: int, new: int) -> Self:
-        """Returns it without the class `old`, whose examples count as `new`'s."""
-        priorities = self.priorities[old]
-        joined = self.add(
-            self.features[old], jnp.full_like(priorities, new), priorities > 0, priorities
-        )
-        return jax.tree.map(lambda x: jnp.delete(x, old, 0), joined)
-
     def rows(self, counts: jax.Array, most: int | None = None) -> tuple[jax.Array, ...]:
         """Returns features, labels and mask of up to a quarter of each class of `counts` [K].
 

@@ -1,18 +1,18 @@
-"""The linear classifiers that `ClassStatistics` allow, and the choice among them."""
+"""The choice among the closed-form heads, within a compiled program."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
 from cljax.backends.precision import dot
 from cljax.memory.class_statistics import ClassStatistics
 from cljax.memory.held_out import HeldOut
+from cljax.memory.solvers import SOLVERS
 
-HEADS = ("ridge", "lda", "means")
+HEADS = tuple(SOLVERS)
 # Each head's scores lie about 1 apart, so these reach from hardly sure to certain.
 _TEMPERATURES = (0.01, 1.0, 41)
 
@@ -25,39 +25,11 @@ class Choice(NamedTuple):
     temperature: jax.Array
 
 
-def within_factor(statistics: ClassStatistics, ridge: ArrayLike) -> jax.Array:
-    """Returns L, lower, with L Lᵀ = S + ridge·I, for S the scatter at a mean variance of 1."""
-    scatter, size = statistics.scatter, len(statistics.scatter)
-    return jnp.linalg.cholesky(
-        scatter / (scatter.trace() / size).clip(1e-12) + ridge * jnp.eye(size)
-    )
-
-
-def _lda(statistics: ClassStatistics, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """Scores −½(f − μ)ᵀ(S + ridge·I)⁻¹(f − μ), but for a common term and factor."""
-    present = statistics.counts > 0
-    centre = (statistics.means * present[:, None]).sum(axis=0) / present.sum().clip(1)
-    centred = (statistics.means - centre) * present[:, None]
-    weights = cho_solve((within_factor(statistics, ridge), True), centred.T)
-    squares = (centred.T * weights).sum(axis=0)
-    scale = (squares.sum() / present.sum().clip(1)).clip(1e-12)
-    biases = -squares / 2 - dot(centre, weights)
-    return weights / scale, biases / scale
-
-
-def _means(statistics: ClassStatistics, ridge: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    lengths = jnp.linalg.norm(statistics.means, axis=1).clip(1e-12)
-    return statistics.means.T / lengths, jnp.zeros(len(lengths))
-
-
-_SOLVERS = {"ridge": ClassStatistics.solve, "lda": _lda, "means": _means}
-
-
 def solve_head(
     statistics: ClassStatistics, heads: Sequence[str], head: ArrayLike, ridge: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the weights [D, K] and biases [K] of `heads[head]`. All classes weigh alike."""
-    return jax.lax.switch(head, [_SOLVERS[name] for name in heads], statistics, ridge)
+    return jax.lax.switch(head, [SOLVERS[name] for name in heads], statistics, ridge)
 
 
 def choose_head(

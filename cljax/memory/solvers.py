@@ -1,0 +1,95 @@
+"""Linear classifiers in closed form, from sufficient statistics in NumPy or JAX arrays alike.
+
+Each solver returns weights [D, K] and biases [K]. All classes weigh alike, whatever their sizes,
+and the scores of different classes lie about 1 apart. JAX and SciPy are imported only when used.
+"""
+
+import importlib
+from typing import Any, Protocol
+
+import numpy as np
+
+Array = Any  # of NumPy or of JAX
+
+
+class Statistics(Protocol):
+    """Each class's count [K] and mean [K, D], and the scatter [D, D] around those means."""
+
+    @property
+    def counts(self) -> Array: ...
+    @property
+    def means(self) -> Array: ...
+    @property
+    def scatter(self) -> Array: ...
+
+
+def ridge_head(statistics: Statistics, ridge: Array) -> tuple[Array, Array]:
+    """Ridge regression on one-hot targets, with an intercept.
+
+    Every class counts as if it had the mean number of examples, n̄. With M the class means
+    less their own mean, A = scatter + n̄·MᵀM and λ = ridge·trace(A)/D:
+
+        W = (A + λI)⁻¹ n̄·Mᵀ
+    """
+    present, centre, centred = centred_means(statistics)
+    classes = present.sum().clip(1)
+    targets = centred.T * statistics.counts.sum() / classes
+    gram = statistics.scatter + _dot(targets, centred)
+    strength = (ridge * gram.trace() / len(gram)).clip(1e-12)
+    weights = _linalg(gram).cho_solve((_factor(gram, strength), True), targets, check_finite=False)
+    return weights, present / classes - _dot(centre, weights)
+
+
+def lda_head(statistics: Statistics, ridge: Array) -> tuple[Array, Array]:
+    """Scores −½(f − μ)ᵀ(S + ridge·I)⁻¹(f − μ), but for a common term and factor."""
+    present, centre, centred = centred_means(statistics)
+    factor = within_factor(statistics, ridge)
+    weights = _linalg(factor).cho_solve((factor, True), centred.T, check_finite=False)
+    squares = (centred.T * weights).sum(axis=0)
+    scale = (squares.sum() / present.sum().clip(1)).clip(1e-12)
+    biases = -squares / 2 - _dot(centre, weights)
+    return weights / scale, biases / scale
+
+
+def means_head(statistics: Statistics, ridge: Array) -> tuple[Array, Array]:
+    """Scores the product with each class's mean at length 1. It ignores `ridge`."""
+    xp = statistics.means.__array_namespace__()
+    lengths = xp.linalg.norm(statistics.means, axis=1).clip(1e-12)
+    return statistics.means.T / lengths, xp.zeros_like(lengths)
+
+
+SOLVERS = {"ridge": ridge_head, "lda": lda_head, "means": means_head}
+
+
+def centred_means(statistics: Statistics) -> tuple[Array, Array, Array]:
+    """Returns 1 for each class with examples [K], the mean [D] of their means, and M [K, D]."""
+    present = (statistics.counts > 0).astype(statistics.means.dtype)
+    centre = (statistics.means * present[:, None]).sum(axis=0) / present.sum().clip(1)
+    return present, centre, (statistics.means - centre) * present[:, None]
+
+
+def within_factor(statistics: Statistics, ridge: Array) -> Array:
+    """Returns L, lower, with L Lᵀ = S + ridge·I, for S the scatter at a mean variance of 1."""
+    scatter = statistics.scatter
+    return _factor(scatter / (scatter.trace() / len(scatter)).clip(1e-12), ridge)
+
+
+def _factor(matrix: Array, ridge: Array) -> Array:
+    """Returns the lower Cholesky factor of `matrix` + ridge·I.
+
+    If the ridge is too small for float32, SciPy raises `LinAlgError` and JAX gives NaN.
+    """
+    identity = matrix.__array_namespace__().eye(len(matrix), dtype=matrix.dtype)
+    return _linalg(matrix).cholesky(matrix + ridge * identity, lower=True, check_finite=False)
+
+
+def _linalg(array: Array) -> Any:
+    name = "scipy.linalg" if isinstance(array, np.ndarray) else "jax.scipy.linalg"
+    return importlib.import_module(name)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    """`a @ b`. An accelerator would round the inputs unless it is told not to."""
+    if isinstance(a, np.ndarray):
+        return a @ b
+    return a.__array_namespace__().matmul(a, b, precision="highest")
