@@ -12,7 +12,7 @@ from cljax.memory.class_statistics import ClassStatistics
 from cljax.memory.held_out import HeldOut
 from cljax.memory.solvers import SOLVERS
 
-HEADS = tuple(SOLVERS)
+HEADS = ("ridge", "lda", "means")
 # Each head's scores lie about 1 apart, so these reach from hardly sure to certain.
 _TEMPERATURES = (0.01, 1.0, 41)
 

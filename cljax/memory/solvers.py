@@ -58,7 +58,26 @@ def means_head(statistics: Statistics, ridge: Array) -> tuple[Array, Array]:
     return statistics.means.T / lengths, xp.zeros_like(lengths)
 
 
-SOLVERS = {"ridge": ridge_head, "lda": lda_head, "means": means_head}
+def whitened_means_head(statistics: Statistics, ridge: Array) -> tuple[Array, Array]:
+    """`means_head` after centring, and whitening by S + ridge·I, but for a common factor.
+
+    It is LDA with all means at one distance from the centre. Noise lengthens the mean of a few
+    examples, which LDA counts against that class.
+    """
+    present, centre, centred = centred_means(statistics)
+    factor = within_factor(statistics, ridge)
+    weights = _linalg(factor).cho_solve((factor, True), centred.T, check_finite=False)
+    lengths = (centred.T * weights).sum(axis=0).clip(1e-12) ** 0.5
+    weights = weights / lengths / (lengths.sum() / present.sum().clip(1))
+    return weights, -_dot(centre, weights)
+
+
+SOLVERS = {
+    "ridge": ridge_head,
+    "lda": lda_head,
+    "means": means_head,
+    "whitened_means": whitened_means_head,
+}
 
 
 def centred_means(statistics: Statistics) -> tuple[Array, Array, Array]:
@@ -79,8 +98,12 @@ def _factor(matrix: Array, ridge: Array) -> Array:
 
     If the ridge is too small for float32, SciPy raises `LinAlgError` and JAX gives NaN.
     """
-    identity = matrix.__array_namespace__().eye(len(matrix), dtype=matrix.dtype)
-    return _linalg(matrix).cholesky(matrix + ridge * identity, lower=True, check_finite=False)
+    if not isinstance(matrix, np.ndarray):
+        identity = matrix.__array_namespace__().eye(len(matrix))
+        return _linalg(matrix).cholesky(matrix + ridge * identity, lower=True)
+    shifted = matrix.copy().T  # LAPACK works on columns, and can then do so in place
+    shifted[np.diag_indices(len(matrix))] += ridge
+    return _linalg(matrix).cholesky(shifted, lower=True, overwrite_a=True, check_finite=False)
 
 
 def _linalg(array: Array) -> Any:
