@@ -1,6 +1,7 @@
 """What methods keep between tasks: pytrees with pure updates.
 
-Importing this package does not import JAX, because a taught model uses `solvers` and `sums` alone.
+Importing this package does not import JAX, because a taught model needs only the modules that run
+on NumPy: `sums`, `solvers`, `folds`, `calibration` and `familiarity`.
 """
 
 import importlib

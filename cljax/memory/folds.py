@@ -7,7 +7,10 @@ import numpy as np
 from cljax.memory.sums import Sums
 
 _FOLDS = 4
-_ROWS_CLUSTERED = 128  # of each class
+_ROWS_CLUSTERED, _MOST_CLUSTERS = 128, 64  # of each class
+# A large class gets more clusters than folds, or whole kinds of its images would be held out.
+# Clusters stay together if they are nearer than this share of the class's usual distance.
+_CLUSTER_SIZE, _NEAR = 8, 0.5
 _ROWS_SCORED, _MOST_SCORES = 4000, 2_000_000  # in all folds together
 
 
@@ -22,7 +25,7 @@ class Fold(NamedTuple):
 def cluster_folds(
     features: np.ndarray, labels: np.ndarray, classes: int
 ) -> tuple[Sums, list[Fold]]:
-    """Returns the sums of all rows, and up to four folds with one cluster of each class in each.
+    """Returns the sums of all rows, and up to four folds to which clusters of each class are dealt.
 
     Photos are often taken in series, so a random held-out photo has a near copy among the others
     and is easier than a new one. The rows are in random order, and only the first are scored.
@@ -32,7 +35,7 @@ def cluster_folds(
     ends = np.cumsum(np.bincount(labels))
     for rows in np.split(np.argsort(labels, kind="stable"), ends[:-1]):
         if len(rows) > 1:
-            numbers[rows] = _clusters(features, rows)
+            numbers[rows] = _fold_numbers(features, rows)
     empty = Sums.empty(classes, features.shape[1])
     parts = {
         number: empty.with_rows(features, np.where(numbers == number, labels, -1))
@@ -47,10 +50,11 @@ def cluster_folds(
     return Sums.pooled([*parts.values()] or [empty]), folds
 
 
-def _clusters(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Clusters the first of `rows` by Ward's method, and gives each later row its nearest one's.
+def _fold_numbers(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Returns the fold of each of a class's `rows`, or −1 for all if they form a single cluster.
 
-    Clusters are numbered by their first rows. If there is only one, all rows get −1.
+    The first rows are clustered by Ward's method, and each later row joins the nearest of them.
+    Clusters are dealt out in the order of their first rows.
     """
     from scipy.cluster.hierarchy import fcluster, linkage
 
@@ -62,7 +66,9 @@ def _clusters(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
     distances = (squares[:, None] + squares - 2 * products)[~np.tri(len(sample), dtype=bool)]
     distances[distances < 1e-5 * squares.max()] = 0  # equal rows, but for rounding
     tree = linkage(np.sqrt(distances), "ward")
-    clusters = fcluster(tree, tree[-_FOLDS, 2] if len(sample) > _FOLDS else 0, "distance")
+    wanted = min(len(rows) // _CLUSTER_SIZE, _MOST_CLUSTERS)
+    height = max(_height(tree, wanted), _NEAR * np.sqrt(distances.mean()))
+    clusters = fcluster(tree, min(height, _height(tree, _FOLDS)), "distance")
     _, firsts, clusters = np.unique(clusters, return_index=True, return_inverse=True)
     if len(firsts) == 1:
         return np.full(len(rows), -1)
@@ -70,4 +76,9 @@ def _clusters(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
     for start in range(len(sample), len(rows), 1024):
         later = features[rows[start : start + 1024]].astype(np.float32) - centre
         nearest.append((later @ sample.T - squares / 2).argmax(axis=1))
-    return firsts.argsort().argsort()[clusters[np.concatenate(nearest)]]
+    return firsts.argsort().argsort()[clusters[np.concatenate(nearest)]] % _FOLDS
+
+
+def _height(tree: np.ndarray, clusters: int) -> float:
+    """Returns the least height at which a linkage `tree` has no more than this many clusters."""
+    return 0 if clusters > len(tree) else tree[-max(clusters, 1), 2]
