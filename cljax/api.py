@@ -8,7 +8,6 @@ from ml_collections import ConfigDict
 
 from cljax.config import load_config, resolve
 from cljax.experiment.run_folder import RunFolder, default_workdir
-from cljax.io.storage import absolute
 
 if TYPE_CHECKING:
     import pyarrow
@@ -68,7 +67,9 @@ def load(workdir: os.PathLike[str] | str) -> "Model":
     """Returns the model in a model's folder or in a finished run's, with `predict` and `learn`."""
     from cljax.learner.model import Model
 
-    return Model.load(workdir)
+    model = Model(workdir)
+    model.store.version()  # a folder with no sound model is named now
+    return model
 
 
 def learn(
@@ -78,6 +79,7 @@ def learn(
     *,
     labels: Any = None,
     sums_only: bool = False,
+    precision: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     skip_unreadable: bool = False,
     again: bool = False,
@@ -96,6 +98,8 @@ def learn(
         pretrained DINOv2-small.
       labels: one for each image from memory, or one for all.
       sums_only: whether a new model keeps no image's features, and so allows fewer corrections.
+      precision: `int8` or `float32`, for a new model's encoder. By default a pretrained ViT runs in
+        int8 on a CPU, and in float32 where JAX has an accelerator.
       overrides: config fields by dotted path. On an existing model they hold for this call, and
         may not change the method or the network.
       skip_unreadable: whether to pass over unreadable images with a warning.
@@ -105,10 +109,7 @@ def learn(
       **options: how to read `data` in this call: `classes`, `path_column`, `label_column`,
         `class_names` and `encoding`, as in `cljax.data.readers.options.ReadOptions`.
     """
-    from cljax.learner import learning
     from cljax.learner.model import Model
-    from cljax.learner.store import Store
 
-    store = Store(absolute(model_dir))
-    given = overrides or {}, skip_unreadable, again, value_range, labels, sums_only
-    return Model(store, *learning.learn(store, data, config, *given, **options))
+    given = overrides or {}, skip_unreadable, again, value_range, sums_only, precision
+    return Model(model_dir)._learn(data, labels, config, *given, **options)

@@ -85,7 +85,7 @@ def write_checkpoint(folder, layout="timm", seed=0):
     return str(folder)
 
 
-def vit_features(weights, image, prompts=None, prefixes=(), adapters=()):
+def vit_features(weights, image, prompts=None, prefixes=(), adapters=(), pools_patches=False):
     """Of one standardised image [SIDE, SIDE, 3], head by head. The last two go by block."""
 
     def dense(name, rows):
@@ -124,4 +124,6 @@ def vit_features(weights, image, prompts=None, prefixes=(), adapters=()):
             hidden = np.maximum(tokens @ own["down"] + own["down_bias"], 0)
             branch += 0.1 * (hidden @ own["up"] + own["up_bias"])
         tokens = tokens + weights.get(f"{block}.ls2", 1) * branch
+    if pools_patches:
+        return np.r_[norm("norm", tokens)[0], norm("norm", tokens)[1:].mean(axis=0)]
     return norm("norm", tokens)[: 1 if prompts is None else len(prompts)].mean(axis=0)

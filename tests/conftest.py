@@ -22,6 +22,7 @@ os.environ.setdefault("XLA_FLAGS", _FLAGS + " --xla_gpu_deterministic_ops=true")
 if importlib.util.find_spec("jax_plugins"):
     os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import ONNX Runtime themselves
 # Tracing makes millions of short-lived objects, and each full collection walks JAX's caches too.
 gc.set_threshold(100_000, 20, 100)
 

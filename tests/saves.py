@@ -7,6 +7,7 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 from support import tiny_config
 
+from cljax.experiment import preparing
 from cljax.experiment.checkpoints import Checkpoints
 from cljax.experiment.run_folder import RunFolder
 
@@ -25,6 +26,10 @@ def comparable_config(method, source, overrides):
     if method in ("co2l", "simclr"):
         overrides |= {"method.classifier_learning_rate": 1e-7}
     return tiny_config(method, source, overrides)
+
+
+def final_state(folder):
+    return preparing.final_state(RunFolder(folder))
 
 
 def signal_after_save(count, signal_number, assign=setattr):

@@ -23,7 +23,7 @@ from benchmarks.speed.report import Comparison, markdown
 
 
 def _parser() -> argparse.ArgumentParser:
-    lines = (f"{'*' * (name in DEFAULT):>3} {name:8} {CASES[name].__doc__}" for name in CASES)
+    lines = (f"{'*' * (name in DEFAULT):>3} {name:11} {CASES[name].__doc__}" for name in CASES)
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.speed",
         description=__doc__,
@@ -45,7 +45,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FIELD=VALUE",
         help="a config field for every case; the peers follow sizes and rates, and nothing else",
     )
-    add("--photos", type=Path, metavar="FOLDER", help="for photos: JPEGs, by class at any depth")
+    add(
+        "--photos",
+        type=Path,
+        metavar="FOLDER",
+        help="for photos and corrections: JPEGs, by class at any depth",
+    )
     add("--keep-compilations", action="store_true", help="leave the compilation cache on")
     return parser
 
@@ -59,10 +64,12 @@ def _arguments() -> argparse.Namespace:
         parser.error("--repeats and --whole-runs must be at least 1")
     if not all("=" in setting for setting in arguments.set):
         parser.error("--set takes FIELD=VALUE")
-    if "photos" in arguments.cases and not any(
+    if {"photos", "corrections"} & {*arguments.cases} and not any(
         (arguments.photos or Path(os.devnull)).rglob("*.jpg")
     ):
-        parser.error("the case photos needs --photos, a folder with .jpg files in it")
+        parser.error(
+            "the cases photos and corrections need --photos, a folder with .jpg files in it"
+        )
     if not shutil.which(arguments.python):
         parser.error(f"there is no interpreter {arguments.python}")
     if not arguments.no_peers and not shutil.which(arguments.peers_python):

@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +159,23 @@ class Bench:
             shutil.rmtree(model, ignore_errors=True)
             runs.append(self._cljax("learn", *words, "--classes=leaf", stderr=subprocess.DEVNULL))
         return Row("cljax", [run.seconds for run in runs], max(run.peak_mb for run in runs))
+
+    def in_rounds(self, *commands: Sequence[object], rounds: int = 0) -> list[Row]:
+        """Times commands that together leave a model as it was, and returns a row for each."""
+        runs = [
+            [self._cljax(*map(str, words), stderr=subprocess.DEVNULL) for words in commands]
+            for _ in range(rounds or self.repeats)
+        ]
+        return [
+            Row("cljax", [run.seconds for run in own], max(run.peak_mb for run in own))
+            for own in zip(*runs, strict=True)
+        ]
+
+    def one_more_photo(self, model: Path, photo: Path) -> Row:
+        job = {"model": str(model), "photo": str(photo), "label": photo.parent.name}
+        answer = self._ask(self.python, "taught", "one_more", repeats=self.repeats, **job)
+        note = f"{duration(statistics.median(answer['processor_seconds']))} of the processor"
+        return Row("cljax", answer["seconds"], answer["peak_mb"], note=note)
 
     def _job(self, config: str, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {"spec": config, "overrides": {**fields, **self.overrides}}

@@ -1,12 +1,14 @@
 """What is measured. A case's docstring describes it in `--help`."""
 
+import csv
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.speed import flops
 from benchmarks.speed.bench import ROOT, Bench
-from benchmarks.speed.report import Comparison
+from benchmarks.speed.report import Comparison, Row
 from cljax.config.catalog import METHODS, used_fields
 
 Case = Callable[[Bench], Iterator[Comparison]]
@@ -114,6 +116,39 @@ def photos(bench: Bench) -> Iterator[Comparison]:
         yield Comparison(f"`predict` on one photo, {backbone}", rows)
 
 
+def corrections(bench: Bench) -> Iterator[Comparison]:
+    """one more photo, export and corrections on a model of --photos, also at 10,000 and 100,000"""
+    assert bench.photos
+    paths, model = sorted(bench.photos.resolve().rglob("*.jpg")), bench.folder / "model"
+    dataclasses.replace(bench, whole_runs=1).learn(model, "facebook/dinov2-small")
+    yield Comparison("One more photo, on a loaded `Model`", [bench.one_more_photo(model, paths[0])])
+    (row,) = bench.in_rounds(["export", model, file := bench.folder / "model.onnx"])
+    note = f"{file.stat().st_size / 1e6:.1f} MB"
+    yield Comparison("`export`", [dataclasses.replace(row, note=note)])
+
+    before = (model / "model.db").stat().st_size
+    first, second = paths[0].parent.name, paths[-1].parent.name
+    ten = [["relabel", model, second, path] for path in paths[:4]]
+    ten += [["forget", model, "--images", path] for path in paths[4:8]]
+    ten += [["rename", model, first, "other"], ["rename", model, "other", first]]
+    rows = bench.in_rounds(*ten, rounds=1)
+    note = f"the folder grows {(model / 'model.db').stat().st_size / before:.3f} times"
+    total = Row("cljax", [sum(row.median for row in rows)], rows[0].peak_mb, note=note)
+    yield Comparison("Ten corrections", [total])
+
+    count, undo = len(paths) - 4, ["undo", model]
+    for size in 10_000, 100_000:  # the photos are learned again and again
+        with (table := bench.folder / "more.csv").open("w", newline="") as csv_file:
+            more = itertools.islice(itertools.cycle(paths[8:]), max(size - count, 1))
+            csv.writer(csv_file).writerows([("path", "label"), *((x, x.parent.name) for x in more)])
+        bench.in_rounds(["learn", model, table, "--again"], rounds=1)
+        count = max(size, count + 1)
+        changes = [["relabel", model, "other", paths[-1]], ["forget", model, "--class", second]]
+        rows = bench.in_rounds(changes[0], undo, changes[1], undo)
+        for name, row in zip(("relabel", "undo", "forget"), rows, strict=False):
+            yield Comparison(f"`{name}` at {count:,} images", [row])
+
+
 def growth(bench: Bench) -> Iterator[Comparison]:
     """ER's step and compilations at ten times the tasks, and at ten times the buffer"""
     config, rows = "er:rot_mnist", []
@@ -165,5 +200,5 @@ DEFAULT: dict[str, Case] = {
     case.__name__: case for case in (tarc, er, owm, resnet, growth, startup)
 }
 CASES: dict[str, Case] = DEFAULT | {
-    case.__name__: case for case in (online, photos, buffers, cifar10, steps, whole)
+    case.__name__: case for case in (online, photos, corrections, buffers, cifar10, steps, whole)
 }

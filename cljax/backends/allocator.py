@@ -1,13 +1,13 @@
 """Has glibc keep freed memory, which a training step on a CPU will soon ask for again."""
 
 import ctypes
-import importlib.util
 import platform
 import sys
 
+from cljax.backends.plugins import has_accelerator_plugin
+
 # From <malloc.h>.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_ACCELERATOR_PACKAGES = ("jax_plugins", "libtpu")
 
 
 def keep_freed_memory() -> None:
@@ -16,7 +16,7 @@ def keep_freed_memory() -> None:
     It holds for the whole process. XLA allocates from its own threads, and only the main arena
     keeps large blocks, so all threads share that one. An accelerator's host would gain nothing.
     """
-    if sys.platform != "linux" or any(map(importlib.util.find_spec, _ACCELERATOR_PACKAGES)):
+    if sys.platform != "linux" or has_accelerator_plugin():
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_ARENA_MAX, 1)

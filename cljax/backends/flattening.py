@@ -70,7 +70,7 @@ def _evaluate(program: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         elif name == "cond" and not isinstance(given[0], jax.core.Tracer):
             results = _evaluate(params["branches"][int(given[0])], given[1:])
         elif name == "scan":
-            results = _unrolled(given, **params)
+            results = _unrolled(given, [out.aval for out in equation.outvars], **params)
         elif name in _REWRITES:
             results = _REWRITES[name](*given, **params)
         else:
@@ -79,12 +79,18 @@ def _evaluate(program: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
-def _unrolled(given: list[Any], jaxpr: ClosedJaxpr, length: int, **params: Any) -> list[Any]:
-    first, second = params["num_consts"], params["num_consts"] + params["num_carry"]
+def _unrolled(
+    given: list[Any], results: list[Any], jaxpr: ClosedJaxpr, length: int, **params: Any
+) -> list[Any]:
+    """JAX's releases describe a scan's parts differently, so they are told apart by their ranks."""
+    second = sum(np.ndim(x) == own.ndim for x, own in zip(given, jaxpr.in_avals, strict=True))
+    first = second - sum(
+        x.ndim == own.ndim for x, own in zip(results, jaxpr.out_avals, strict=True)
+    )
     constants, carry, outputs = given[:first], given[first:second], {}
     for index in range(length)[:: -1 if params["reverse"] else 1]:
-        results = _evaluate(jaxpr, [*constants, *carry, *(x[index] for x in given[second:])])
-        carry, outputs[index] = results[: len(carry)], results[len(carry) :]
+        step = _evaluate(jaxpr, [*constants, *carry, *(x[index] for x in given[second:])])
+        carry, outputs[index] = step[: len(carry)], step[len(carry) :]
     columns = zip(*(outputs[index] for index in range(length)), strict=True)
     return [*carry, *(_stack(*column, axis=0) for column in columns)]
 

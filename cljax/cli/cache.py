@@ -15,7 +15,7 @@ _CACHES = {
     "features": ("features", "frozen backbones' features"),
     "decoded": ("decoded", "the pixels of decoded data sets"),
     "compiled": ("compiled", "compiled programs"),
-    "learn": ("learn-*", "pixels of a learn call that is running or was killed"),
+    "learn": ("learn-*", "pixels that a killed learn call of version 0.1 left"),
 }
 
 

@@ -16,8 +16,8 @@ from cljax.io.storage import absolute, write_bytes
 from cljax.reporting.tables import some_of, table
 
 if TYPE_CHECKING:
-    from cljax.learner.confusion import Evaluation, Score
-    from cljax.learner.manifest import Call
+    from cljax.learner.scores import Evaluation, Score
+    from cljax.learner.version import Call
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +40,14 @@ def add_commands(commands: Any) -> None:
 
 
 def _info(arguments: argparse.Namespace) -> None:
-    from cljax.learner.describing import describe_model
-    from cljax.learner.store import Store
-
-    store = Store(absolute(arguments.model_dir))
-    info = describe_model(store, store.require_manifest())
+    info = load(arguments.model_dir).info()
     if arguments.json:
         print(json.dumps(info, indent=2))
         return
     facts = [
         ["Method:", info["method"]],
         ["Backbone:", info["backbone"] + (f" at {info['revision']}" if info["revision"] else "")],
+        ["Precision:", info["precision"]],
         ["Images:", f"{info['images']:,}, read as {'×'.join(map(str, info['image_shape']))}"],
         ["Corrections:", "all" if info["keeps_features"] else "rename and undo"],
         ["Size:", f"{info['bytes'] / 1e6:,.1f} MB"],
@@ -118,6 +115,8 @@ def _as_json(result: "Evaluation") -> str:
 
 
 def _as_text(result: "Evaluation", calls: Sequence["Call"]) -> str:
+    from cljax.reporting.evaluation import summary
+
     def cells(score: "Score") -> list[str]:
         return [str(score.images), "-" if score.accuracy is None else f"{score.accuracy:.2f}"]
 
@@ -128,12 +127,10 @@ def _as_text(result: "Evaluation", calls: Sequence["Call"]) -> str:
     ]
     parts = [
         f"Accuracy: {result.accuracy:.2f}% of {result.images} images\n"
-        + table([["Scored:", result.scored]], 2),
+        + "\n".join(table([[f"{name}:", text]], 2) for name, text in summary(result).items()),
         table([["Class", "Images", "Accuracy"], *by_class]),
         table([["Learn call", "Classes", "Images", "Accuracy"], *by_call], 2),
     ]
     if pairs := [[label, other, str(count)] for label, other, count in result.confused_pairs()]:
         parts.append(table([["Most confused", "Taken for", "Images"], *pairs], 2))
-    if result.unknown_classes:
-        parts.append(table([["Not learned, so left out:", some_of(result.unknown_classes, 8)]], 2))
     return "\n\n".join(parts) + "\n"

@@ -20,6 +20,11 @@ def add_commands(commands: Any) -> None:
         help="for a new model: a method or a config file (default: analytic, on a pretrained "
         "DINOv2-small). Set fields with --config.FIELD=VALUE",
     )
+    parser.add_argument(
+        "--precision",
+        choices=("int8", "float32"),
+        help="for a new model: its encoder's (default: int8 for a pretrained ViT on a CPU)",
+    )
     parser.add_argument("--again", action="store_true", help="also learn images learned before")
     parser.add_argument(
         "--sums-only",
@@ -28,7 +33,7 @@ def add_commands(commands: Any) -> None:
     )
 
     parser = add_command(
-        commands, "forget", "take classes, a call or images out of a model", _forget
+        commands, "forget", "take out of a model the images that meet all the options", _forget
     )
     parser.add_argument(
         "--class",
@@ -72,6 +77,7 @@ def _learn(arguments: argparse.Namespace) -> None:
         overrides=arguments.overrides,
         again=arguments.again,
         sums_only=arguments.sums_only,
+        precision=arguments.precision,
         **reading_options(arguments),
     )
     call = model.calls[-1]
@@ -94,7 +100,7 @@ def _rename(arguments: argparse.Namespace) -> None:
 
 def _undo(arguments: argparse.Namespace) -> None:
     model = load(arguments.model_dir)
-    change = model.manifest.change
+    change = model.store.version().change
     _show(arguments, model.undo(), "Taken back:", change)
 
 
@@ -104,7 +110,7 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 def _show(arguments: argparse.Namespace, model: "Model", *change: str) -> None:
     rows = [
-        change or ["Done:", model.manifest.change],
+        change or ["Done:", model.store.version().change],
         ["Classes known:", str(len(model.class_names))],
         ["Model folder:", arguments.model_dir],
     ]

@@ -14,7 +14,7 @@ from cljax.errors import UserError
 from cljax.io.storage import absolute, write_bytes
 from cljax.reporting.predictions import write_predictions, write_rows
 
-_KEEP_HELP = "the share of held-out training images that stay known (default: 0.95)"
+_KEEP_HELP = "the share of the known classes' new images that keep a label (default: 0.95)"
 _RAW_HELP = "do not guard cells against formulas"
 
 

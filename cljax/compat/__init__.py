@@ -28,7 +28,6 @@ MOVED_MODULES = {
     **_moved("training.", "experiment.", "results run run_folder seeds"),
     **_moved("reporting.", "experiment.", "plots"),
     **_moved("evaluation.", "experiment.", "metrics"),
-    **_moved("evaluation.", "learner.", "confusion"),
     "cljax.evaluation": "cljax.compat.evaluation",
     "cljax.methods.build": "cljax.experiment.methods",
     "cljax.models.build": "cljax.experiment.networks",

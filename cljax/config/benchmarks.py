@@ -228,3 +228,5 @@ ER_RATES: dict[Any, Any] = {
 }
 # Those that ER's rivals have in the TARC paper.
 RIVAL_RATES: dict[Any, Any] = {DOMAIN_IL: 0.1, "split_mnist": 0.03}
+# The analytic head's candidates for λ on a ViT, and in `cljax learn`.
+WIDE_RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)

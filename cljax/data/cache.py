@@ -26,7 +26,7 @@ from cljax.io.storage import cache_dir
 _DECODER_VERSION = 3  # raise it whenever the same files would give another entry
 _ITEMS_AT_ONCE = 256
 _RANGE_HINT = "Set black and white with --value-range LOW HIGH (data.value_range)."
-SKIP_HINT = "Mend or remove it, or skip such files: --skip-unreadable (data.skip_unreadable)."
+_SKIP_HINT = "Mend or remove it, or skip such files: --skip-unreadable (data.skip_unreadable)."
 
 logger = logging.getLogger(__name__)
 
@@ -62,11 +62,9 @@ class Decoded:
         return images
 
 
-def decoded(
-    split: Split, wanted: ImageFormat, skip_unreadable: bool = False, cache: Path | None = None
-) -> Decoded:
+def decoded(split: Split, wanted: ImageFormat, skip_unreadable: bool = False) -> Decoded:
     """Returns the split from the cache, decoding it first if it is not there or has changed."""
-    folder = (cache or cache_dir() / "decoded") / _key(split, wanted, skip_unreadable)
+    folder = cache_dir() / "decoded" / _key(split, wanted, skip_unreadable)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
@@ -106,41 +104,45 @@ def _open_entry(folder: Path, wanted: ImageFormat) -> Decoded:
         raise ValueError("the cached pixels are truncated")
     for message in index["skipped"]:
         logger.warning("%s Skipped.", message)
-    if (ends := image_format.value_range) != wanted.value_range:
-        logger.info("In deep images, %g is taken as black and %g as white. %s", *ends, _RANGE_HINT)
+    tell_measured_range(wanted, image_format)
     digests = np.load(folder / "digests.npy")
     return Decoded(
         pixels, image_format, index["labels"], index["class_names"], digests, index["origins"]
     )
 
 
-def _items(split: Split) -> Iterator[Item]:
+def tell_measured_range(wanted: ImageFormat, chosen: ImageFormat) -> None:
+    if (ends := chosen.value_range) != wanted.value_range:
+        logger.info("In deep images, %g is taken as black and %g as white. %s", *ends, _RANGE_HINT)
+
+
+def items_of(split: Split) -> Iterator[Item]:
     with reading(split.name):
         yield from split.items()
 
 
+def check_headers(items: Iterable[Item]) -> None:
+    """Headers are quick, so a missing or huge file is named before the long decoding."""
+    for item in itertools.takewhile(lambda item: isinstance(item.content, Path), items):
+        try:
+            check_header(item)
+        except UnreadableImage as error:
+            raise UnreadableImage(f"{error}\n{_SKIP_HINT}") from error
+
+
 def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folder: Path) -> None:
     labels, origins, digests, skipped = [], [], bytearray(), list[str]()
-    try:
-        if not skip_unreadable:
-            # Headers are quick, so a missing or huge file is named before the long decoding.
-            for item in itertools.takewhile(
-                lambda item: isinstance(item.content, Path), _items(split)
-            ):
-                check_header(item)
-        image_format = choose_format(_items(split), wanted)
-        with (folder / "pixels").open("wb") as file:
-            items = tqdm(_items(split), "Reading", unit=" images", leave=False, disable=None)
-            for item, pixels in decode_all(
-                items, image_format, skipped if skip_unreadable else None
-            ):
-                data = pixels.tobytes()
-                file.write(data)
-                labels.append(item.label)
-                origins.append(item.origin)
-                digests += hashlib.sha256(data + os.fsencode(item.label)).digest()[:8]
-    except UnreadableImage as error:
-        raise UnreadableImage(f"{error}\n{SKIP_HINT}") from error
+    if not skip_unreadable:
+        check_headers(items_of(split))
+    image_format = choose_format(items_of(split), wanted)
+    with (folder / "pixels").open("wb") as file:
+        items = tqdm(items_of(split), "Reading", unit=" images", leave=False, disable=None)
+        for item, pixels in decode_all(items, image_format, skipped if skip_unreadable else None):
+            data = pixels.tobytes()
+            file.write(data)
+            labels.append(item.label)
+            origins.append(item.origin)
+            digests += hashlib.sha256(data + os.fsencode(item.label)).digest()[:8]
     present = set(labels)
     if not present:
         raise UserError(f"{split.name} holds no readable image. Check that it is the right one.")
@@ -179,7 +181,7 @@ def decode_all(
                 if not isinstance(result, UnreadableImage):
                     yield item, result
                 elif skipped is None:
-                    raise result
+                    raise UnreadableImage(f"{result}\n{_SKIP_HINT}") from result
                 else:
                     skipped.append(str(result))
     if lost:

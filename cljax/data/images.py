@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import math
 import statistics
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -19,6 +21,9 @@ from cljax.errors import UserError
 # Without `data.image_size`: the largest side that is kept, and the side for mixed sizes.
 _LARGEST_KEPT_SIDE, _MIXED_SIDE = 224, 64
 _SMALL_SIDE = 96
+# From this ratio of its sides on, an image is wide: a crop would drop half of it or more. A photo
+# of 16:9 is just below it.
+WIDE_RATIO = 1.8
 # What EXIF's orientations from 2 to 8 ask for.
 _TURNS = dict(enumerate((Image.Transpose(code) for code in (0, 3, 1, 5, 4, 6, 2)), start=2))
 
@@ -35,6 +40,8 @@ class ImageFormat:
       legacy_decoding: for models of version 0.1.0: applies no ICC profile and measures no range.
       framing: `timm` and `transformers` keep the shape, and round the crop's corner as those
         libraries do. `stretch` scales each side on its own.
+      max_pieces: how a wide image is read. At 0 it is cropped like any other, and at 1 it is
+        squeezed whole. Above 1 it gives several views: its crop, and up to this many pieces.
     """
 
     height: int = 0
@@ -46,6 +53,7 @@ class ImageFormat:
     value_range: tuple[float, ...] = ()
     legacy_decoding: bool = False
     framing: str = "timm"
+    max_pieces: int = 0
 
     def __post_init__(self) -> None:
         ends = tuple(map(float, self.value_range))
@@ -56,6 +64,11 @@ class ImageFormat:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
+
+
+def pixel_digest(pixels: np.ndarray) -> bytes:
+    """Returns 16 bytes by which a decoded image is recognised."""
+    return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:16]
 
 
 def check_header(item: Item) -> None:
@@ -103,7 +116,8 @@ def choose_format(items: Iterable[Item], wanted: ImageFormat) -> ImageFormat:
 def decode(item: Item, target: ImageFormat, lost: list[str] | None = None) -> np.ndarray:
     """Returns uint8 pixels of `target.shape`: upright, opaque, scaled and cropped in the centre.
 
-    An image of which the value range leaves too little is noted in `lost`.
+    The V views of a wide image lie below each other, in [V·H, W, C]. An image of which the value
+    range leaves too little is noted in `lost`.
     """
     content = item.content
     if isinstance(content, np.ndarray) and content.dtype == np.uint8 and target.crop == 1:
@@ -116,8 +130,54 @@ def decode(item: Item, target: ImageFormat, lost: list[str] | None = None) -> np
         image = tones.as_shown(image, None if target.legacy_decoding else picture.profile)
         if (turn := _TURNS.get(picture.orientation())) is not None:
             image = image.transpose(turn)
-        fitted = _fit(image.convert("RGB" if target.channels == 3 else "L"), target)
-    return np.asarray(fitted).reshape(target.shape)
+        views = _views(image.convert("RGB" if target.channels == 3 else "L"), target)
+    return np.concatenate([np.asarray(view).reshape(target.shape) for view in views])
+
+
+def recipe(target: ImageFormat) -> dict[str, Any]:
+    """Returns all that `decode` does, in numbers and in words, for a program without cljax."""
+    height, width, channels = target.shape
+    scaled_height, scaled_width = (int(side / target.crop + 1e-6) for side in (height, width))
+    keeps_shape, rounds_down = target.framing != "stretch", target.framing == "transformers"
+    max_pieces = target.max_pieces if keeps_shape else 0
+    steps = [
+        "If the image has more than 8 bits, map value_range to 0 to 255; by default 0 to 65,535 "
+        "for integers, and 0 to 1 for floats.",
+        "" if target.legacy_decoding else "Convert it to sRGB by its ICC profile.",
+        "Lay it on white where it is transparent. Turn it upright by its EXIF tag.",
+        "Make it RGB." if channels == 3 else "Make it grey, and repeat that for R, G and B.",
+        f"Scale it {'until it just covers' if keeps_shape else 'to'} "
+        f"{scaled_width}×{scaled_height} with the {target.interpolation} filter, and round its "
+        f"sides down. Crop {width}×{height} from the "
+        f"centre; half a pixel rounds {'down' if rounds_down else 'to even'}.",
+    ]
+    if max_pieces:
+        steps += [
+            f"An image is wide if, for that shape, it is {WIDE_RATIO} times too long or more."
+        ]
+    if max_pieces == 1:
+        steps += [f"Scale a wide image whole to {width}×{height} instead."]
+    elif max_pieces:
+        steps += [
+            f"Cut a wide image into that many equal pieces, rounded and at most {max_pieces}. "
+            f"Scale each to {width}×{height}, and stack them below the crop."
+        ]
+    return {
+        "height": height,
+        "width": width,
+        "grey": channels == 1,
+        "scaled_height": scaled_height,
+        "scaled_width": scaled_width,
+        "keeps_aspect_ratio": keeps_shape,
+        "crop_rounds_down": rounds_down,
+        "interpolation": target.interpolation,
+        "value_range": target.value_range,
+        "applies_icc_profile": not target.legacy_decoding,
+        "background": "white",
+        "wide_ratio": WIDE_RATIO,
+        "max_pieces": max_pieces,
+        "steps": " ".join(filter(None, steps)),
+    }
 
 
 def _in_8_bits(picture: Picture, item: Item, target: ImageFormat, lost: list[str]) -> Image.Image:
@@ -131,6 +191,23 @@ def _in_8_bits(picture: Picture, item: Item, target: ImageFormat, lost: list[str
             return Image.fromarray(tones.to_8_bit(values, black, white))
     assert picture.pixels
     return picture.pixels(math.ceil(max(target.shape) / target.crop))
+
+
+def _views(image: Image.Image, target: ImageFormat) -> list[Image.Image]:
+    """Returns the image's crop or, for a wide or a tall one, views that together show all of it."""
+    ratio = image.width * target.height / (image.height * target.width)
+    excess = max(ratio, 1 / ratio)
+    if excess < WIDE_RATIO or not target.max_pieces or target.framing == "stretch":
+        return [_fit(image, target)]
+    count = min(round(excess), target.max_pieces)
+    columns, rows = (count, 1) if ratio > 1 else (1, count)
+    width, height = image.width / columns, image.height / rows
+    size, resampling = (target.width, target.height), Image.Resampling[target.interpolation.upper()]
+    pieces = [
+        image.resize(size, resampling, (x * width, y * height, (x + 1) * width, (y + 1) * height))
+        for y, x in np.ndindex(rows, columns)
+    ]
+    return pieces if count == 1 else [_fit(image, target), *pieces]
 
 
 def _fit(image: Image.Image, target: ImageFormat) -> Image.Image:

@@ -10,7 +10,7 @@ from cljax.data.examples import Examples, ImageShape, concatenate
 from cljax.data.images import ImageFormat
 
 _PIXELS_FOR_STATISTICS = 2_000_000
-_DECODING = ("crop", "interpolation", "value_range", "legacy_decoding", "framing")
+_DECODING = ("crop", "interpolation", "value_range", "legacy_decoding", "framing", "max_pieces")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +49,7 @@ class DataSpec:
     framing: str = "timm"
     pretrained_options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     pretrained_revision: str = ""
+    max_pieces: int = 0
 
     @property
     def image_format(self) -> ImageFormat:

@@ -22,7 +22,7 @@ from cljax.experiment.states import load_state, read_record
 from cljax.io.feature_cache import FeatureCache
 from cljax.models.pretrained import read_card, read_weights
 from cljax.training.devices import make_mesh, to_host
-from cljax.training.encoding import Encoder
+from cljax.training.encoding import Cache, Encoder
 from cljax.training.options import Options
 from cljax.training.programs import Programs
 from cljax.training.stopwatch import Stopwatch
@@ -62,8 +62,11 @@ def wanted_format(config: ConfigDict, folder: RunFolder | None = None) -> ImageF
 def make_spec(
     config: ConfigDict, first: Task, class_names: Sequence[str], image_format: ImageFormat
 ) -> DataSpec:
+    return with_card(config, describe(first, class_names).decoded_as(image_format))
+
+
+def with_card(config: ConfigDict, spec: DataSpec) -> DataSpec:
     """The spec takes in a pretrained model's card, so that a saved model needs no hub."""
-    spec = describe(first, class_names).decoded_as(image_format)
     if not config.model.pretrained:
         return spec
     card = read_card(config.model.pretrained)
@@ -119,9 +122,9 @@ def make_programs(
 
 
 def cached_programs(
-    config: ConfigDict, spec: DataSpec, stopwatch: Stopwatch | None = None
+    config: ConfigDict, spec: DataSpec, cache: Cache, stopwatch: Stopwatch | None = None
 ) -> Programs:
-    """As `make_programs`. A frozen pretrained backbone's features then come through the cache."""
+    """As `make_programs`. A frozen pretrained backbone's features then come through `cache`."""
     programs = make_programs(config, spec, stopwatch)
     # Hosts must run the same programs, and their caches may differ.
     if spec.pretrained_architecture and jax.process_count() == 1:
@@ -129,7 +132,7 @@ def cached_programs(
         names = {path_name(path) for path, _ in jax.tree.leaves_with_path(backbone)}
         if names and names <= programs.frozen:
             setup = programs.method.setup
-            programs.encoder = Encoder(setup, FeatureCache(), config.run.eval_batch_size)
+            programs.encoder = Encoder(setup, cache, config.run.eval_batch_size)
     return programs
 
 
@@ -151,7 +154,7 @@ def prepare(config: ConfigDict, folder: RunFolder | None = None) -> Experiment:
     with stopwatch.timing("data"):
         data = dataset_of(config, wanted_format(config, folder))
         tasks, spec = tasks_of(config, data)
-        programs = cached_programs(config, spec, stopwatch)
+        programs = cached_programs(config, spec, FeatureCache(), stopwatch)
         # Test images are read after every task, so transform them only once where they fit.
         if sum(task.test.nbytes for task in tasks) <= config.run.resident_mb * 2**20:
             tasks = [dataclasses.replace(task, test=task.test.in_memory()) for task in tasks]

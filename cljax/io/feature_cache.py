@@ -1,9 +1,10 @@
-"""A frozen backbone's features on disk, shared by all runs and models of this user."""
+"""A frozen backbone's features on disk, shared by all runs of this user."""
 
 import contextlib
 import logging
 import os
 import sqlite3
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,10 @@ def limit_bytes() -> int:
     return int(text) * 2**20
 
 
+def _checksum(key: bytes, row: bytes) -> bytes:
+    return zlib.crc32(key + row).to_bytes(4, "little")
+
+
 class FeatureCache:
     """Maps keys to float32 rows, in SQLite. Past its limit, the oldest entries leave.
 
@@ -44,9 +49,7 @@ class FeatureCache:
     def _opened(self) -> Iterator[None]:
         try:
             if self._cache is None and self._limit:
-                self._cache = diskcache.Cache(
-                    os.fspath(feature_folder()), size_limit=self._limit, sqlite_secure_delete=1
-                )
+                self._cache = diskcache.Cache(os.fspath(feature_folder()), size_limit=self._limit)
         except (OSError, sqlite3.Error) as error:
             self._give_up(error)
         try:
@@ -60,23 +63,17 @@ class FeatureCache:
         logger.warning(message, feature_folder(), error)
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
-        """Returns the rows of those keys that it has."""
+        """Returns the rows of those keys that it has. A damaged row counts as absent."""
         found = {}
         with self._opened():
             for key in keys if self._cache is not None else ():
-                if (data := self._cache.get(key)) is not None:
-                    found[key] = np.frombuffer(data, "<f4")
+                data = self._cache.get(key)
+                if isinstance(data, bytes) and data[:4] == _checksum(key, data[4:]):
+                    found[key] = np.frombuffer(data[4:], "<f4")
         return found
 
     def put(self, rows: Mapping[bytes, np.ndarray]) -> None:
         with self._opened():
             for key, row in rows.items() if self._cache is not None else ():
-                self._cache.set(key, row.astype("<f4").tobytes())
-
-    def remove(self, keys: Sequence[bytes]) -> None:
-        with self._opened():
-            for key in keys if self._cache is not None else ():
-                self._cache.delete(key)
-            if self._cache is not None:  # SQLite's log would still hold the rows
-                with contextlib.closing(sqlite3.connect(feature_folder() / "cache.db")) as database:
-                    database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                data = row.astype("<f4").tobytes()
+                self._cache.set(key, _checksum(key, data) + data)

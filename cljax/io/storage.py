@@ -18,11 +18,14 @@ from cljax.io.paths import BucketError, check_fit_for_states, reaching
 from cljax.io.paths import absolute as absolute
 from cljax.io.paths import is_remote as is_remote
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-# By their text, because TensorStore reports them all as a ValueError.
-_FULL = "No space left on device|Disk quota exceeded|File too large"
-_REFUSED = "Read-only file system|Permission denied|Operation not permitted|PERMISSION_DENIED"
+# By their text, because TensorStore reports them all as a ValueError, and SQLite in its own words.
+_FULL = "No space left on device|Disk quota exceeded|File too large|database or disk is full"
+_REFUSED = (
+    "Read-only file system|Permission denied|Operation not permitted|PERMISSION_DENIED"
+    "|attempt to write a readonly database"
+)
 _MISPLACED = "No such file or directory|(Not|Is) a directory|File exists|File name too long"
 
 _leases: dict[epath.Path, Lease] = {}  # those that this process holds, by folder
@@ -93,6 +96,15 @@ def append_bytes(path: epath.Path, data: bytes) -> None:
             file.write(data)
     except OSError as error:
         raise write_failure(path, error) from error
+
+
+def folder_bytes(folder: epath.Path) -> int:
+    """Returns the size of all files below a folder, in which another process may be working."""
+    total = 0
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            total += folder_bytes(path) if path.is_dir() else path.stat().length
+    return total
 
 
 def write_json(path: epath.Path, value: Any) -> None:

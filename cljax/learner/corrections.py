@@ -1,220 +1,210 @@
-"""Forgetting, relabelling and renaming. Each returns the version that the model then has."""
+"""Forgetting, relabelling, renaming and merging. Each returns the next version and its table."""
 
 import dataclasses
 import logging
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from cljax.core import State
-from cljax.data.readers import check_class_count, clean_label
+from cljax.config.checks import identity
+from cljax.data.cache import decode_all
+from cljax.data.images import ImageFormat, pixel_digest
+from cljax.data.readers import Item, check_class_count, clean_label
+from cljax.data.readers.folders import find_images
 from cljax.data.readers.names import warn_of_twins
 from cljax.errors import UserError, unknown
-from cljax.experiment.preparing import cached_programs
-from cljax.learner import inputs, refitting
-from cljax.learner.learning import stored_spellings
-from cljax.learner.ledger import Ledger
-from cljax.learner.manifest import Call, Manifest
-from cljax.learner.store import PAGE, PICTURE, Store, successor
-from cljax.steps.closed_form import ClosedForm
-from cljax.training.encoding import pixel_digests
-from cljax.training.programs import Programs
+from cljax.learner import inputs
+from cljax.learner.classifier import with_summed_rows
+from cljax.learner.repeats import unlearned_rows
+from cljax.learner.version import Call, Table, Version
+
+_DECIDING = ("method.", "model.dtype", "model.input_size", "model.raw_inputs")
 
 logger = logging.getLogger(__name__)
 
 
-class Version(NamedTuple):
-    """A model in memory. Whoever changes one holds its store's lock."""
-
-    store: Store
-    manifest: Manifest
-    programs: Programs
-    state: State
-
-
-def load_version(store: Store, manifest: Manifest) -> Version:
-    programs = cached_programs(manifest.config, manifest.spec)
-    return Version(store, manifest, programs, store.read_state(manifest, programs.abstract_state))
-
-
-def ledger_for(command: str, version: Version) -> Ledger:
-    """Returns the ledger with its features, or says why the model has none."""
-    if version.manifest.keeps_features:
-        return version.store.read_ledger(version.manifest)
-    cause = f"was trained by {version.manifest.config.method.name}, which keeps none"
-    if refitting.has_fixed_features(version.programs):
+def require_features(command: str, version: Version) -> None:
+    if version.kind == "table":
+        return
+    cause = f"was trained by {version.config.method.name}, which keeps none"
+    if version.kind == "sums":
         cause = "keeps only their sums, as one does from --sums-only, cljax train or version 0.1.0"
     raise UserError(
-        f"{command} needs each image's features, and the model in {version.store.folder} {cause}."
-        "\nIt can rename and undo. For the rest, teach a new model with cljax learn's defaults."
+        f"{command} needs each image's features, and the model {cause}.\n"
+        "It can rename and undo. For the rest, teach a new model with cljax learn's defaults."
     )
 
 
 def forget(
-    version: Version,
-    classes: Sequence[str],
-    call: int | None,
-    images: inputs.Images,
-    purge: bool,
-) -> Version:
-    manifest = version.manifest
-    if not classes and call is None and images is None:
-        if not purge:
-            raise UserError("Say what to forget: --class NAME, --call N or --images PATH.")
-        _clear_traces(version, version.store.read_ledger(manifest))
-        return version._replace(manifest=version.store.switch_to(_purged(manifest)))
-    ledger = ledger_for("forget", version)
-    if call is not None and not 0 < call <= len(manifest.calls):
-        raise UserError(f"There is no call {call}. They count from 1 to {len(manifest.calls)}.")
-    is_gone = np.isin(ledger.labels, [_label_of(name, manifest) for name in classes])
-    is_gone |= ledger.calls + 1 == call
+    version: Version, table: Table, classes: Sequence[str], call: int | None, images: inputs.Images
+) -> tuple[Version, Table]:
+    """Forgets the images that meet all the conditions that are given."""
+    require_features("forget", version)
+    is_gone = np.ones(len(table), bool)
+    if classes:
+        is_gone &= np.isin(table.labels, [_label_of(name, version) for name in classes])
+    if call is not None:
+        if not 0 < call <= len(version.calls):
+            raise UserError(f"There is no call {call}. They count from 1 to {len(version.calls)}.")
+        is_gone &= table.calls == call - 1
     if images is not None:
-        is_gone[_rows_of(images, manifest, ledger)] = True
+        is_gone &= _named_rows(images, version, table)
     if not is_gone.any():
-        raise UserError(f"Call {call} has no images left, so the model is unchanged.")
+        raise UserError("The model has no image that meets all of that, and is unchanged.")
     if is_gone.all():
-        raise UserError(f"That is all that the model knows. Delete {version.store.folder} instead.")
-    if "patches" in version.state.memory and (ledger.calls[is_gone] == 0).any():
+        raise UserError("That is all that the model knows. Delete its folder instead.")
+    if "memory.patches.filters" in version.arrays.get("state", ()) and 0 in table.calls[is_gone]:
         logger.warning("The patch filters stay, and are made from the first call's images.")
-    ledger = ledger.select(~is_gone)
-    manifest, ledger = recounted(successor(manifest, f"forget {is_gone.sum()} images"), ledger)
-    if purge:
-        _clear_traces(version, ledger)
-    return solved_anew(version, _purged(manifest) if purge else manifest, ledger)
+    return _recounted(version, table.select(~is_gone), f"forget {is_gone.sum()} images")
 
 
-def relabel(version: Version, new_label: str, images: inputs.Images) -> Version:
-    ledger, name = ledger_for("relabel", version), _new_name(new_label, version.manifest)
-    names = list(dict.fromkeys([*version.manifest.spec.class_names, name]))
+def relabel(
+    version: Version, table: Table, new_label: str, images: inputs.Images
+) -> tuple[Version, Table]:
+    require_features("relabel", version)
+    name = _new_name(new_label, version)
+    names = tuple(dict.fromkeys([*version.spec.class_names, name]))
     check_class_count(len(names), "With this label the model")
-    labels = ledger.labels.copy()
-    labels[_rows_of(images, version.manifest, ledger)] = names.index(name)
-    if not (count := (labels != ledger.labels).sum()):
+    labels = np.where(_named_rows(images, version, table), names.index(name), table.labels)
+    if not (count := (labels != table.labels).sum()):
         raise UserError(f"Those images are all {name!r} already, so the model is unchanged.")
-    manifest = successor(version.manifest, f"relabel {count} images as {name!r}").with_names(names)
-    return solved_anew(version, *recounted(manifest, ledger.replace(labels=labels)))
+    change = f"relabel {count} images as {name!r}"
+    return _recounted(version.with_spec(class_names=names), table.replace(labels=labels), change)
 
 
-def rename(version: Version, old_name: str, new_name: str) -> Version:
-    store, before, programs, state = version
-    names, old = list(before.spec.class_names), _label_of(old_name, before)
-    old_name, name = names[old], _new_name(new_name, before)
-    if name == old_name:
-        raise UserError(f"The class is called {name!r} already, so the model is unchanged.")
-    manifest, ledger = (
-        successor(before, f"rename {old_name!r} to {name!r}"),
-        store.read_ledger(before),
-    )
-    calls = [
-        dataclasses.replace(
-            call, classes=list(dict.fromkeys(name if n == old_name else n for n in call.classes))
-        )
-        for call in before.calls
-    ]
-    if name not in names:
-        manifest = manifest.with_names([*names[:old], name, *names[old + 1 :]]).replace(calls=calls)
-        return version._replace(manifest=store.commit(manifest, state, ledger, programs.frozen))
-    if not isinstance(programs.method, ClosedForm):
+def rename(version: Version, table: Table, old: str, new: str) -> tuple[Version, Table]:
+    before = version.spec.class_names
+    old, new = before[_label_of(old, version)], _new_name(new, version)
+    if new == old:
+        raise UserError(f"The class is called {new!r} already, so the model is unchanged.")
+    if new in before and version.kind == "trained":
         raise UserError(
-            f"The class {name!r} exists, and {before.config.method.name} cannot merge two classes "
+            f"The class {new!r} exists, and {version.config.method.name} cannot merge two classes "
             "exactly.\nChoose another name, or teach a new model with cljax learn's defaults."
         )
-    new, labels = names.index(name), np.arange(len(names))
-    labels[old] = new
-    ledger = ledger.relabelled(labels - (labels > old))
-    manifest = manifest.with_names(names[:old] + names[old + 1 :]).replace(calls=calls)
-    if manifest.keeps_features:
-        return solved_anew(version, manifest, ledger)
-    programs = cached_programs(manifest.config, manifest.spec)
-    state = refitting.with_joined_sums(programs, state, old, new)
-    return Version(store, store.commit(manifest, state, ledger, programs.frozen), programs, state)
+    renamed = {name: name for name in before} | {old: new}
+    names = tuple(renamed[name] for name in before if name != old or new not in before)
+    calls = [
+        dataclasses.replace(call, classes=list(dict.fromkeys(renamed[x] for x in call.classes)))
+        for call in version.calls
+    ]
+    older = {first: renamed[now] for first, now in version.older_names.items()}
+    version = version.replace(calls=calls, older_names=older, change=f"rename {old!r} to {new!r}")
+    version = version.with_spec(class_names=names)
+    if new not in before:
+        return version, table
+    places = {name: label for label, name in enumerate(names)}
+    new_labels = np.array([places[renamed[name]] for name in before])
+    if version.kind == "sums":
+        version = with_summed_rows(version, new_labels)
+    return version.without_head(), table.replace(labels=new_labels[table.labels])
 
 
-def undo(version: Version) -> Version:
-    if not version.manifest.history:
-        raise UserError(f"The model in {version.store.folder} has no earlier version to return to.")
-    *history, last = version.manifest.history
-    earlier = load_version(version.store, last.replace(history=tuple(history)))
-    version.store.read_ledger(last)  # it must be whole before the newer one goes
-    version.store.switch_to(earlier.manifest)
-    return earlier
+def merge(models: Sequence[tuple[Any, Version, Table]], out: Any) -> tuple[Version, Table]:
+    """Returns the model that the calls of `models`, each with its folder, would give in turn."""
+    (first_folder, first, table), *others = models
+    require_features("merge", first)
+    names, calls = list(first.spec.class_names), first.calls
+    for folder, other, own in others:
+        require_features("merge", other)
+        _require_same_encoder(first, other, f"{first_folder} and {folder}")
+        added = [name for name in other.spec.class_names if name not in names]
+        warn_of_twins(added, names)
+        names += added
+        check_class_count(len(names), "The merged model")
+        labels = np.array([names.index(name) for name in other.spec.class_names])[own.labels]
+        own = own.replace(labels=labels, calls=own.calls + len(calls))
+        table = table.joined(own.select(unlearned_rows(table, own, (), names, str(folder), out)))
+        calls = calls + other.calls
+    was_cached = any(version.was_cached for _, version, _ in models)
+    merged = first.with_spec(class_names=tuple(names)).replace(calls=calls, was_cached=was_cached)
+    return _recounted(merged, table, "merge")
 
 
-def recounted(manifest: Manifest, ledger: Ledger) -> tuple[Manifest, Ledger]:
+def _require_same_encoder(first: Version, other: Version, both: str) -> None:
+    def settings(version: Version) -> dict[str, Any]:
+        fields = {k: v for k, v in identity(version.config).items() if k.startswith(_DECIDING)}
+        fields |= {"precision": version.precision} | vars(version.spec.image_format)
+        if version.spec.pretrained_architecture or version.config.model.standardize:
+            fields |= {"scaling": (version.spec.mean, version.spec.std)}
+        return fields | version.spec.pretrained_options
+
+    one, two = settings(first), settings(other)
+    for key in one | two:
+        if one.get(key) != two.get(key):
+            raise UserError(
+                f"{both} differ in {key}: {one.get(key)!r} and {two.get(key)!r}.\n"
+                "Only models with the same backbone and settings can be merged."
+            )
+    if first.fingerprint != other.fingerprint:
+        raise UserError(
+            f"{both} have different backbones or patch filters.\n"
+            "Only models with the same pretrained weights can be merged."
+        )
+
+
+def _recounted(version: Version, table: Table, change: str) -> tuple[Version, Table]:
     """Drops the classes with no image. An empty call stays, so the others keep their numbers."""
-    is_kept = np.isin(np.arange(len(manifest.spec.class_names)), ledger.labels)
-    names = [manifest.spec.class_names[label] for label in np.flatnonzero(is_kept)]
-    ledger, calls = ledger.relabelled(np.cumsum(is_kept) - 1), []
-    for number, call in enumerate(manifest.calls):
-        labels = ledger.labels[ledger.calls == number]
-        calls.append(Call(call.source, [names[k] for k in np.unique(labels)], len(labels)))
-    return manifest.with_names(names).replace(calls=calls), ledger
+    kept, labels = np.unique(table.labels, return_inverse=True)
+    names, calls = tuple(version.spec.class_names[label] for label in kept), []
+    for number, call in enumerate(version.calls):
+        own = labels[table.calls == number]
+        classes = [names[label] for label in np.unique(own)]
+        calls.append(Call(call.source, classes, len(own), call.value_range if len(own) else ()))
+    ranges = version.config.data.value_range, *(call.value_range for call in calls)
+    version = version.with_spec(
+        class_names=names, value_range=tuple(next(filter(None, ranges), ()))
+    )
+    return version.replace(calls=calls, change=change).without_head(), table.replace(labels=labels)
 
 
-def solved_anew(version: Version, manifest: Manifest, ledger: Ledger) -> Version:
-    store, before, programs, state = version
-    if manifest.spec.num_classes != before.spec.num_classes:
-        programs = cached_programs(manifest.config, manifest.spec)
-    state = refitting.refitted(programs, state, ledger)
-    return Version(store, store.commit(manifest, state, ledger, programs.frozen), programs, state)
+def _label_of(name: object, version: Version) -> int:
+    if (spelled := version.spellings.get(clean_label(name))) not in version.learned_names:
+        raise unknown("class", clean_label(name), version.learned_names)
+    return version.spec.class_names.index(spelled)
 
 
-def _purged(manifest: Manifest) -> Manifest:
-    calls = [call if call.images else Call("", [], 0) for call in manifest.calls]
-    return manifest.replace(calls=calls, history=(), change="forget and purge")
-
-
-def _clear_traces(version: Version, kept: Ledger) -> None:
-    """Removes what may show forgotten images: evaluations, and their features in the cache."""
-    store, manifest, programs, state = version
-    for name in (PICTURE, PAGE):
-        (store.folder / name).unlink(missing_ok=True)
-    if programs.encoder:
-        ledgers = map(store.read_ledger, (*manifest.history, manifest))
-        ever = {digest for ledger in ledgers for digest in ledger.digests.tolist()}
-        programs.encoder.forget(state, list(ever - set(kept.digests.tolist())))
-
-
-def _label_of(name: object, manifest: Manifest) -> int:
-    spellings = stored_spellings(manifest.learned_names)
-    if clean_label(name) not in spellings:
-        raise unknown("class", clean_label(name), manifest.learned_names)
-    return manifest.spec.class_names.index(spellings[clean_label(name)])
-
-
-def _new_name(typed: object, manifest: Manifest) -> str:
-    names = manifest.spec.class_names
+def _new_name(typed: object, version: Version) -> str:
     if not (name := clean_label(typed)):
         raise UserError("A class needs a name. Give one.")
-    name = stored_spellings(names).get(name, name)
-    warn_of_twins([name] * (name not in names), names)
-    return name
+    if name not in version.spellings:
+        warn_of_twins([name], version.spec.class_names)
+    return version.spellings.get(name, name)
 
 
-def _rows_of(images: inputs.Images, manifest: Manifest, ledger: Ledger) -> list[int]:
-    """Finds images by their pixels or else, as when they are deleted, by where they came from."""
-    by_digest, wanted, rows = ledger.rows_by_digest(), manifest.spec.image_format, []
+def _named_rows(images: inputs.Images, version: Version, table: Table) -> np.ndarray:
+    """Returns, for each row, whether `images` name it.
+
+    An image is found by its pixels or else, as when its file is deleted, by the path that it had.
+    A folder stands for the images that are in it now, and for those that were learned from it.
+    """
     if not (images := inputs.one_by_one(images)):
         raise UserError("The list of images is empty, so the model is unchanged.")
+    by_digest, is_named = table.rows_by_digest(), np.zeros(len(table), bool)
     for index, image in enumerate(images):
-        found, is_path = [], inputs.is_path(image)
-        if not is_path or os.path.exists(image):
-            items = inputs.as_items([image], wanted, False)
-            for _, pixels in inputs.decoded_batches(items, wanted, False, shows_progress=False):
-                found += [by_digest.get(digest, []) for digest in pixel_digests(pixels)]
-        own = [row for each in found for row in each]
-        if is_path and not own:
+        found = [by_digest.get(each, []) for each in _digests(image, version.spec.image_format)]
+        rows, is_path = [row for each in found for row in each], inputs.is_path(image)
+        if is_path and (not rows or os.path.isdir(image)):
             places = os.fspath(image), os.path.abspath(image)
             below = os.path.join(places[1], ""), f"{places[0]}, "
-            own = [i for i, at in enumerate(ledger.origins) if at in places or at.startswith(below)]
-        elif own and (absent := found.count([])):
-            logger.warning(
-                "%d images in %s were never learned, and are passed over.", absent, image
-            )
-        if not own:
+            rows += [i for i, at in enumerate(table.paths) if at in places or at.startswith(below)]
+        if not rows:
             name = os.fspath(image) if is_path else f"image {index}"
             raise UserError(f"The model has not learned {name}, and is unchanged. Check the path.")
-        rows += own
-    return rows
+        if any(found) and (absent := found.count([])):
+            logger.warning("%d images in %s were never learned as they are now.", absent, image)
+        is_named[rows] = True
+    return is_named
+
+
+def _digests(image: Any, wanted: ImageFormat) -> list[bytes]:
+    """A file that is missing or unreadable has none."""
+    if not inputs.is_path(image):
+        return [pixel_digest(x) for _, x in decode_all(inputs.as_items([image], wanted), wanted)]
+    path = inputs.as_path(image)
+    files = find_images(Path(path)) if path.is_dir() else [path]
+    items = [Item(str(file), file, "") for file in files]
+    return [pixel_digest(pixels) for _, pixels in decode_all(items, wanted, skipped=[])]

@@ -1,62 +1,107 @@
-"""Scores a model on labelled images, with its mistakes and what each learn call did."""
+"""Scores a model on labelled images, and audits the labels that it was taught."""
 
 import dataclasses
 import io
+import logging
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from cljax.data.images import ImageFormat
+from cljax.data.cache import check_headers, items_of
+from cljax.data.images import ImageFormat, pixel_digest
 from cljax.data.readers import Split
 from cljax.data.readers.names import warn_of_twins
-from cljax.data.sources import reading
 from cljax.errors import UserError
-from cljax.learner import answers, inputs, refitting
-from cljax.learner.confusion import Effect, Evaluation, Mistake, evaluate_predictions
-from cljax.learner.corrections import Version
-from cljax.learner.learning import stored_spellings
-from cljax.steps.closed_form import logits_of
+from cljax.learner import classifier, inputs, migration
+from cljax.learner.head import fit_head, label_scores
+from cljax.learner.scores import Effect, Evaluation, Mistake, Score, Unknown, evaluate_predictions
+from cljax.learner.version import Table, Version
 
 _THUMBNAIL_SIDE = 112
-_CALLS_SOLVED_AGAIN = 12  # the latest
+_CALLS_FITTED_AGAIN = 12  # the latest
+
+logger = logging.getLogger(__name__)
+
+
+class Suspect(NamedTuple):
+    """`score` is log P(best other class) − log P(label): above 0, `suggested` is that class."""
+
+    path: str
+    label: str
+    suggested: str
+    score: float
+
+
+def audit(version: Version, table: Table) -> list[Suspect]:
+    """Scores each image with a head that was fitted without it, by cross-validation."""
+    table, names = table.select(classifier.content_order(table)), version.spec.class_names
+    settings = classifier.head_settings(version)
+    scores, best = label_scores(table.features, table.labels, len(names), settings)
+    return [
+        Suspect(table.paths[row], names[table.labels[row]], names[best[row]], float(scores[row]))
+        for row in np.argsort(-scores, kind="stable")
+    ]
 
 
 def evaluate(
-    version: Version, split: Split, wanted: ImageFormat, skip_unreadable: bool
+    version: Version,
+    table: Table,
+    encoder: classifier.Encoder,
+    split: Split,
+    wanted: ImageFormat,
+    skip_unreadable: bool,
 ) -> Evaluation:
-    manifest = version.manifest
-    names = manifest.learned_names
-    index = {name: label for label, name in enumerate(names)}
-    labels = {read: index[name] for read, name in stored_spellings(names).items()}
-    with reading(split.name):
-        items = list(split.items())
-    unknown = sorted({item.label for item in items} - labels.keys())
-    warn_of_twins(unknown, names)
-    items = [item for item in items if item.label in labels]
-    pairs, features, mistakes = [], [], []
-    for batch, pixels in inputs.decoded_batches(items, wanted, skip_unreadable):
-        if manifest.keeps_features:
-            features.append(answers.features(version, pixels))
-            logits = np.asarray(logits_of(version.state, features[-1]))[:, : len(names)]
-        rows = answers.softmax(logits) if features else answers.probabilities(version, pixels)
-        for item, image, row in zip(batch, pixels, rows, strict=True):
-            pairs.append((truth := labels[item.label], best := int(row.argmax())))
-            if best != truth:
+    names = version.learned_names
+    places = {name: label for label, name in enumerate(names)}
+    labels = {read: places[name] for read, name in version.spellings.items() if name in places}
+    read = [item.label for item in items_of(split)]
+    warn_of_twins(unknown_classes := sorted(set(read) - labels.keys()), names)
+    nothing_to_score = UserError(
+        f"{split.name} has no image of a class that the model knows, such as {names[0]!r}. "
+        "Check the class names."
+    )
+    if not labels.keys() & set(read):
+        raise nothing_to_score
+    if not skip_unreadable:
+        check_headers(items_of(split))
+    digests, rows, features, mistakes = set(table.digests.tolist()), list[Any](), [], {}
+    for items, images in inputs.decoded_batches(
+        items_of(split), wanted, skip_unreadable, len(read)
+    ):
+        probabilities, scores, own_features = classifier.classify(version, encoder, images, True)
+        features.append(own_features)
+        for item, image, row, score in zip(items, images, probabilities, scores, strict=True):
+            truth, best = labels.get(item.label, -1), int(row.argmax())
+            is_old = pixel_digest(image) in digests or migration.older_labels(version, image)
+            if truth not in (best, -1):
                 about = item.origin, names[truth], names[best], float(row[best])
-                mistakes.append(Mistake(*about, _thumbnail(image)))
-    if not pairs:
-        raise UserError(
-            f"{split.name} has no image of a class that the model knows, such as {names[0]!r}. "
-            "Check the class names."
-        )
-    truths, predicted = np.array(pairs).T
-    groups = [[index[name] for name in call.classes] for call in manifest.calls]
-    by_name = [call.classes for call in manifest.calls]
+                mistakes[len(rows)] = Mistake(*about, _thumbnail(image))
+            rows.append((truth, best, row[best], score, bool(is_old)))
+    if all(row[0] < 0 for row in rows):
+        raise nothing_to_score
+    truths, predicted, confidences, scores, is_learned = map(np.array, zip(*rows, strict=True))
+    is_known, learned = truths >= 0, is_learned & (truths >= 0)
+    is_scored = is_known & ~learned
+    if is_on_learned := not is_scored.any():
+        logger.warning("The model has learned all these images, so new ones will score lower.")
+        is_scored = learned
+    threshold = classifier.threshold_of(version, classifier.KEPT_SHARE)
+    kept = (Score.of(scores[own] >= (threshold or 0)).accuracy for own in (is_scored, ~is_known))
+    pairs, by_call = (truths[is_scored], predicted[is_scored]), [c.classes for c in version.calls]
     return dataclasses.replace(
-        evaluate_predictions(truths, predicted, names, by_name, unknown, split.name),
-        mistakes=sorted(mistakes, key=lambda mistake: -mistake.confidence),
-        effects=_effects(version, groups, truths, predicted, features),
+        evaluate_predictions(*pairs, confidences[is_scored], names, by_call),
+        unknown_classes=unknown_classes,
+        unknown_images=int((~is_known).sum()),
+        unknown=None if threshold is None else Unknown(threshold, *kept),
+        learned=Score.of((truths == predicted)[learned]),
+        is_on_learned=is_on_learned,
+        scored=split.name,
+        mistakes=sorted(
+            (x for k, x in mistakes.items() if is_scored[k]), key=lambda x: -x.confidence
+        ),
+        effects=_effects(version, table, places, *pairs, np.concatenate(features)[is_scored]),
     )
 
 
@@ -69,31 +114,31 @@ def _thumbnail(pixels: np.ndarray) -> bytes:
 
 def _effects(
     version: Version,
-    groups: Sequence[Sequence[int]],
+    table: Table,
+    labels: dict[str, int],
     truths: np.ndarray,
     predicted: np.ndarray,
-    features: Sequence[np.ndarray],
-) -> list[Effect]:
-    """With kept features, the head is solved again as it would stand after each call."""
+    features: np.ndarray,
+) -> Sequence[Effect]:
+    """With kept features, the head is fitted again as it would stand after each call."""
+    groups = [{labels[name] for name in call.classes} for call in version.calls]
     last, is_right = len(groups) - 1, {}
-    if features and last:
-        ledger, rows = version.store.read_ledger(version.manifest), np.concatenate(features)
-        is_right[last] = predicted == truths
-        for call in range(max(last - _CALLS_SOLVED_AGAIN, ledger.calls.min()), last):
-            sums = refitting.summed(version.state, ledger.select(ledger.calls <= call))
-            head = refitting.solved(version.programs.method, sums)
-            logits = np.where(head.seen_classes, logits_of(head, rows), -np.inf)
-            is_right[call] = logits.argmax(axis=1) == truths
+    if version.kind == "table":
+        is_right[last], order = predicted == truths, classifier.content_order(table)
+        for call in range(max(last - _CALLS_FITTED_AGAIN, table.calls.min()), last):
+            rows = order[table.calls[order] <= call]
+            classes, own = np.unique(table.labels[rows], return_inverse=True)
+            head = fit_head(
+                table.features[rows], own, len(classes), classifier.head_settings(version)
+            )
+            is_right[call] = classes[head.logits(features).argmax(axis=1)] == truths
     effects, older = [], set(groups[0])
     for call, group in enumerate(groups[1:], start=1):
         is_older = np.isin(truths, list(older))
-        taken = is_older & np.isin(predicted, list(set(group) - older))
-        before, after = (
-            float(100 * is_right[each][is_older].mean())
-            if call - 1 in is_right and is_older.any()
-            else None
-            for each in (call - 1, call)
-        )
+        taken = is_older & np.isin(predicted, list(group - older))
+        before = after = None
+        if call - 1 in is_right:
+            before, after = (Score.of(is_right[k][is_older]).accuracy for k in (call - 1, call))
         effects.append(Effect(call + 1, int(is_older.sum()), before, after, int(taken.sum())))
-        older |= set(group)
+        older |= group
     return effects

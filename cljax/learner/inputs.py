@@ -13,19 +13,22 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from cljax.data.cache import SKIP_HINT, decode_all
-from cljax.data.images import ImageFormat, UnreadableImage, check_header
+from cljax.data.cache import decode_all
+from cljax.data.images import ImageFormat
 from cljax.data.readers import Item, Split, check_class_count, label_name
 from cljax.data.readers.folders import find_images
 from cljax.data.readers.npz import as_pixels, channels_last
-from cljax.data.sources import reading
+from cljax.data.readers.options import ReadOptions
+from cljax.data.sources import open_source, reading
 from cljax.data.tasks import DataSpec
 from cljax.data.tones import usual_white
 from cljax.errors import UserError
 
 # One image or folder, an array [N, H, W(, C)], or any number of images of any sizes.
 Images = Any
-_IMAGES_AT_ONCE = 64
+# Some images, and the decoded pixels of each.
+Batch = tuple[Sequence[Item], Sequence[np.ndarray]]
+IMAGES_AT_ONCE = 128
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,13 @@ def format_of(spec: DataSpec, value_range: Sequence[float] = ()) -> ImageFormat:
 
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def as_path(value: Any) -> Path:
+    """Empty text, as from an unset shell variable, would stand for the working folder."""
+    if value == "":
+        raise UserError("A path is empty text. Give a file or a folder.")
+    return Path(value)
 
 
 def one_by_one(images: Images) -> list[Any]:
@@ -57,7 +67,7 @@ def one_by_one(images: Images) -> list[Any]:
 
 def _content(image: Any, origin: str) -> Path | bytes | np.ndarray:
     if is_path(image):
-        return Path(image)
+        return as_path(image)
     if isinstance(image, Image.Image):  # as a file, it keeps its orientation and its profile
         kind = "TIFF" if image.mode in ("CMYK", "F", "I", "YCbCr") else "PNG"
         about = {"exif": image.getexif(), "icc_profile": image.info.get("icc_profile")}
@@ -78,7 +88,7 @@ def _content(image: Any, origin: str) -> Path | bytes | np.ndarray:
         return channels_last(array[None])[0]
 
 
-def as_items(images: Images, wanted: ImageFormat, skip_unreadable: bool) -> list[Item]:
+def as_items(images: Images, wanted: ImageFormat, skip_unreadable: bool = False) -> list[Item]:
     """Folders are searched at any depth. What has no path is named by its index."""
     if getattr(images, "ndim", 0) > 1 and not wanted.value_range:  # one scale for all of an array
         with reading("the array"):
@@ -101,7 +111,23 @@ def as_items(images: Images, wanted: ImageFormat, skip_unreadable: bool) -> list
     return items
 
 
-def as_split(images: Images, labels: Any, name: str) -> Split:
+def open_split(
+    data: Any, labels: Any, options: ReadOptions, name: str, test: bool = False
+) -> Split:
+    """Returns the training or the test part. `name` is what messages call images from memory."""
+    if labels is None and isinstance(data, tuple) and len(data) == 2:
+        data, labels = data
+    if labels is not None:
+        return _as_split(data, labels, name)
+    if not is_path(data):
+        raise UserError("Images from memory need their labels. Add labels=[…], one for each.")
+    # Here a folder that exists wins over a data set of the same name.
+    is_name = isinstance(data, str) and not as_path(data).exists()
+    source = open_source(data if is_name else Path(data), (), options)
+    return source.test or source.train if test else source.train
+
+
+def _as_split(images: Images, labels: Any, name: str) -> Split:
     """Returns labelled images from memory as a source, with their places in `name` as origins."""
     images, labels = one_by_one(images), labels.tolist() if hasattr(labels, "tolist") else labels
     if isinstance(labels, str) or not isinstance(labels, Iterable):
@@ -129,27 +155,14 @@ def as_split(images: Images, labels: Any, name: str) -> Split:
 
 
 def decoded_batches(
-    items: Sequence[Item], wanted: ImageFormat, skip_unreadable: bool, shows_progress: bool = True
-) -> Iterator[tuple[Sequence[Item], np.ndarray]]:
-    """Yields a few items at a time, with their pixels."""
+    items: Iterable[Item], wanted: ImageFormat, skip_unreadable: bool, count: int
+) -> Iterator[Batch]:
+    """Yields a few of the `count` items at a time, and shows the progress on a terminal."""
     skipped: list[str] = []
-    try:
-        for item in () if skip_unreadable else items:
-            check_header(item)
-        remaining = decode_all(
-            tqdm(
-                items,
-                "Reading",
-                unit=" images",
-                leave=False,
-                disable=None if shows_progress else True,
-            ),
-            wanted,
-            skipped if skip_unreadable else None,
-        )
-        while batch := list(itertools.islice(remaining, _IMAGES_AT_ONCE)):
-            yield [item for item, _ in batch], np.stack([pixels for _, pixels in batch])
-    except UnreadableImage as error:
-        raise UnreadableImage(f"{error}\n{SKIP_HINT}") from error
+    remaining = decode_all(items, wanted, skipped if skip_unreadable else None)
+    with tqdm(total=count, unit=" images", leave=False, disable=None, delay=1) as bar:
+        while batch := list(itertools.islice(remaining, IMAGES_AT_ONCE)):
+            yield [item for item, _ in batch], [pixels for _, pixels in batch]
+            bar.update(len(batch))
     for message in skipped:
         logger.warning("%s Skipped.", message)

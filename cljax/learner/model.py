@@ -1,31 +1,26 @@
 """A saved model, as Python programs use it."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from cljax.core import State
-from cljax.data.readers import Item
+from cljax.data.cache import check_headers
 from cljax.data.readers.options import ReadOptions
 from cljax.errors import UserError
-from cljax.io.storage import absolute
-from cljax.learner import answers, corrections, inputs, learning, merging
-from cljax.learner.audit import Suspect, audit
-from cljax.learner.confusion import Evaluation
-from cljax.learner.corrections import Version
-from cljax.learner.describing import describe_model
-from cljax.learner.evaluating import evaluate
-from cljax.learner.exporting import export
-from cljax.learner.familiarity import KEPT_SHARE, calibrated
+from cljax.io.storage import absolute, exclusive, folder_bytes, write_bytes
+from cljax.learner import corrections, evaluating, inputs, learning, migration
+from cljax.learner.classifier import KEPT_SHARE, Encoder, classify, threshold_of, with_head
 from cljax.learner.inputs import Images
-from cljax.learner.manifest import Call, Manifest
+from cljax.learner.scores import Evaluation
+from cljax.learner.settings import read_options, settings_for
 from cljax.learner.store import Store
-from cljax.training.programs import Programs
+from cljax.learner.version import Call, Table, Version
 
 PathLike = os.PathLike[str] | str
+_CALL_KEYS = ("source", "classes", "images")
 
 
 class Prediction(NamedTuple):
@@ -52,37 +47,44 @@ class Embedding(NamedTuple):
     features: np.ndarray
 
 
-@dataclasses.dataclass
 class Model:
     """Get one from `cljax.load` or `cljax.learn`.
 
-    A method that changes the model updates its folder and this object, and returns it. `images`
-    are a path, bytes, an open file, a PIL image or an array, or a list of any of them. Folders are
-    searched at any depth, and one array may hold many images, [N, H, W(, C)].
+    Each call works on the version that the folder has at that moment, so it sees the changes of
+    other processes. A method that changes the model returns this object. `images` are a path,
+    bytes, an open file, a PIL image or an array, or a list of any of them. Folders are searched at
+    any depth, and one array may hold many images, [N, H, W(, C)].
     """
 
-    store: Store
-    manifest: Manifest
-    programs: Programs
-    state: State = dataclasses.field(repr=False)
+    def __init__(self, folder: PathLike) -> None:
+        self.store = Store(folder)
+        self._encoder: Encoder | None = None
 
-    @classmethod
-    def load(cls, folder: PathLike) -> "Model":
-        store = Store(absolute(folder))
-        return cls(*corrections.load_version(store, store.require_manifest()))
+    def __repr__(self) -> str:
+        return f"Model({os.fspath(self.store.folder)!r})"
 
     @property
     def class_names(self) -> list[str]:
         """The classes that the model has learned."""
-        return self.manifest.learned_names
+        return self.store.version().learned_names
 
     @property
     def calls(self) -> list[Call]:
-        return self.manifest.calls
+        return self.store.version().calls
 
-    @property
-    def _version(self) -> Version:
-        return Version(self.store, self.manifest, self.programs, self.state)
+    def _encoder_of(self, version: Version) -> Encoder:
+        if not (self._encoder and self._encoder.serves(version)):
+            self._encoder = Encoder(version)
+        return self._encoder
+
+    def _judging_version(self) -> Version:
+        """A model of an older format has stored no familiarity, and gains it here."""
+        version = self.store.version()
+        if version.kind == "trained" or "head" in version.arrays:
+            return version
+        version, table = self.store.read()
+        version.arrays.update(with_head(version, table).arrays)
+        return version
 
     def learn(
         self,
@@ -96,10 +98,39 @@ class Model:
         **options: Any,
     ) -> "Model":
         """Learns `data`, as `cljax.learn` does."""
-        given = overrides or {}, skip_unreadable, again, value_range, labels
-        self.manifest, self.programs, self.state = learning.learn(
-            self.store, data, None, *given, **options
-        )
+        given = overrides or {}, skip_unreadable, again, value_range
+        return self._learn(data, labels, None, *given, **options)
+
+    def _learn(
+        self,
+        data: Any,
+        labels: Any,
+        config: ConfigDict | str | None,
+        overrides: Mapping[str, Any],
+        skip_unreadable: bool,
+        again: bool,
+        value_range: Sequence[float],
+        sums_only: bool = False,
+        precision: str | None = None,
+        **options: Any,
+    ) -> "Model":
+        before = self.store.version() if self.store.exists() else None
+        if len(value_range):
+            overrides = {**overrides, "data.value_range": tuple(map(float, value_range))}
+        settings = settings_for(before, config, overrides)
+        options["skip_unreadable"] = skips = skip_unreadable or settings.data.skip_unreadable
+        reading = read_options(settings, not before or config is not None, overrides, options)
+        name = f"call {len(before.calls) + 1 if before else 1}"
+        split = inputs.open_split(data, labels, reading, name)
+        source = os.fspath(data) if inputs.is_path(data) and labels is None else "images in memory"
+        request = learning.Request(split, source, settings, skips, again, sums_only, precision)
+        with exclusive(folder := self.store.folder):
+            now, table = self.store.read() if self.store.exists() else (None, Table.bare())
+            if now is not before:
+                raise UserError(f"Another command changed {folder} just now. Run this one again.")
+            encoder = self._encoder_of(before) if before else None
+            version, table = learning.learn(before, table, request, encoder, folder)
+            self.store.commit(with_head(version, table), table)
         return self
 
     def forget(
@@ -112,10 +143,15 @@ class Model:
     ) -> "Model":
         """Forgets classes, a learn call by its number from 1, or images.
 
+        Given several of those, it forgets only the images that meet them all.
         With `purge`, all earlier versions leave the folder, and nothing can be undone.
         """
         names = [classes] if isinstance(classes, str | int) else list(classes)
-        return self._change(corrections.forget, names, call, images, purge)
+        if not names and call is None and images is None:
+            if not purge:
+                raise UserError("Say what to forget: --class NAME, --call N or --images PATH.")
+            return self._change(lambda version, table: (version, table), purge=True)
+        return self._change(corrections.forget, names, call, images, purge=purge)
 
     def relabel(self, new_label: str, images: Images) -> "Model":
         """Gives learned images another class, which may be new."""
@@ -127,20 +163,46 @@ class Model:
 
     def undo(self) -> "Model":
         """Takes back the last change."""
-        return self._change(corrections.undo)
+        self.store.version()  # refuses a folder with no model, in which the lock would stay
+        with exclusive(self.store.folder):
+            if not self.store.version().undo:
+                raise UserError(
+                    f"The model in {self.store.folder} has no earlier version to return to."
+                )
+            if migration.applies(self.store.folder):
+                self.store.read(back=1)  # reports damage, which the upgrade would pass over
+                self.store.upgrade()
+            version, table = self.store.read(back=1)
+            self.store.commit(with_head(version, table), table, replaced=2)
+        return self
 
-    def _change(self, change: Callable[..., Version], *arguments: Any) -> "Model":
-        with self.store.locked() as manifest:
-            current = self if manifest == self.manifest else self.load(self.store.folder)
-            _, self.manifest, self.programs, self.state = change(current._version, *arguments)
+    def _change(
+        self, change: Callable[..., tuple[Version, Table]], *arguments: Any, purge: bool = False
+    ) -> "Model":
+        self.store.version()
+        with exclusive(self.store.folder):
+            version, table = change(*self.store.read(), *arguments)
+            (self.store.purge if purge else self.store.commit)(with_head(version, table), table)
         return self
 
     def merge(self, out: PathLike, *others: "Model | PathLike") -> "Model":
         """Writes and returns a new model that knows the images of this one and of the others."""
-        folders = [
-            each.store.folder if isinstance(each, Model) else each for each in (self, *others)
+        if not others:
+            raise UserError("Merging needs a new folder and two models or more. Name them all.")
+        stores = [
+            each.store if isinstance(each, Model) else Store(each) for each in (self, *others)
         ]
-        return Model(*merging.merge(Store(absolute(out)), [self.load(x)._version for x in folders]))
+        merged = Model(out)
+        occupied = UserError(f"{out} holds a model. Name a new folder first, and then the models.")
+        if merged.store.exists():
+            raise occupied
+        models = [(store.folder, *store.read()) for store in stores]
+        version, table = corrections.merge(models, merged.store.folder)
+        with exclusive(merged.store.folder):
+            if merged.store.exists():
+                raise occupied
+            merged.store.commit(with_head(version, table), table.as_new())
+        return merged
 
     def predict(
         self,
@@ -161,48 +223,34 @@ class Model:
           skip_unreadable: whether to pass over an unreadable file with a warning.
           value_range: black and white in images of more than 8 bits; by default the model's.
           unknown: whether to return `Judgement`s instead. Either of the next two implies it.
-          keep: the share of held-out training images that stay known; by default 0.95.
+          keep: the share of the known classes' new images that keep a label; by default 0.95.
           threshold: the least familiarity of a known image, in place of `keep`.
         """
         if top_k < 1:
             raise UserError(f"The top k must be at least 1, not {top_k}.")
-        names, version, results = self.class_names, self._version, list[Any]()
-        if unknown := unknown or keep is not None or threshold is not None:
-            gauge, least = calibrated(self.programs.method, self.state, keep, threshold)
-        for items, pixels in self._batches(images, skip_unreadable, value_range):
-            if unknown:
-                rows, familiarities = answers.with_familiarity(version, gauge, pixels)
-            else:
-                rows = answers.probabilities(version, pixels)
-            for index, (item, row) in enumerate(zip(items, rows, strict=True)):
+        unknown = unknown or keep is not None or threshold is not None
+        version = self._judging_version() if unknown else self.store.version()
+        least = _least_familiarity(version, keep, threshold) if unknown else 0
+        names, encoder, results = version.learned_names, self._encoder_of(version), list[Any]()
+        for items, pixels in _batches(version, images, skip_unreadable, value_range):
+            probabilities, scores, _ = classify(version, encoder, pixels, unknown)
+            for item, row, score in zip(items, probabilities, scores.tolist(), strict=True):
                 for label in np.argsort(-row, kind="stable")[:top_k]:
-                    name, confidence = names[label], float(row[label])
-                    if unknown:
-                        familiarity = float(familiarities[index])
-                        name = name if familiarity >= least else ""
-                        results.append(Judgement(item.origin, name, confidence, familiarity))
-                    else:
-                        results.append(Prediction(item.origin, name, confidence))
+                    fields = item.origin, names[label] if score >= least else "", float(row[label])
+                    results.append(Judgement(*fields, score) if unknown else Prediction(*fields))
         return results
 
     def embed(
         self, images: Images, *, skip_unreadable: bool = False, value_range: Sequence[float] = ()
     ) -> Embedding:
         """Returns the features that the model's head reads."""
-        paths, parts = [], []
-        for items, pixels in self._batches(images, skip_unreadable, value_range):
+        version, paths, parts = self.store.version(), [], []
+        for items, pixels in _batches(version, images, skip_unreadable, value_range):
             paths += [item.origin for item in items]
-            parts.append(answers.features(self._version, pixels))
+            parts.append(self._encoder_of(version).features(pixels))
         if not parts:
             raise UserError("There is no readable image to embed. Check the paths.")
         return Embedding(paths, np.concatenate(parts))
-
-    def _batches(
-        self, images: Images, skip_unreadable: bool, value_range: Sequence[float]
-    ) -> Iterator[tuple[Sequence[Item], np.ndarray]]:
-        wanted = inputs.format_of(self.manifest.spec, value_range)
-        items = inputs.as_items(images, wanted, skip_unreadable)
-        return inputs.decoded_batches(items, wanted, skip_unreadable)
 
     def evaluate(
         self,
@@ -215,18 +263,75 @@ class Model:
     ) -> Evaluation:
         """Scores `data`, or its test split if it has one. The options are `cljax.learn`'s."""
         reading = ReadOptions(skip_unreadable=skip_unreadable, **options)
-        split = learning.open_split(data, labels, reading, "images in memory", test=True)
-        wanted = inputs.format_of(self.manifest.spec, value_range)
-        return evaluate(self._version, split, wanted, skip_unreadable)
+        split = inputs.open_split(data, labels, reading, "images in memory", test=True)
+        version, table = self.store.read()
+        wanted, encoder = inputs.format_of(version.spec, value_range), self._encoder_of(version)
+        version = with_head(version, table)
+        return evaluating.evaluate(version, table, encoder, split, wanted, skip_unreadable)
 
     def info(self) -> dict[str, Any]:
-        """Returns what `cljax info --json` prints."""
-        return describe_model(self.store, self.manifest)
+        """Returns what `cljax info --json` prints. A class's count is None if it was not kept."""
+        version, table = self.store.read()
+        config, spec, images = version.config, version.spec, sum(c.images for c in version.calls)
+        counts: Any = np.full(len(spec.class_names), None)
+        if len(table) == images:
+            counts = np.bincount(table.labels, minlength=len(counts))
+        elif version.kind == "sums":
+            sampled = np.bincount(version.arrays["sample"]["labels"], minlength=len(counts))
+            counts = sampled + version.arrays["sums"]["counts"].astype(int)
+        by_name = dict(zip(spec.class_names, counts.tolist(), strict=True))
+        has_patches = config.method.name == "analytic" and ":" not in config.model.name
+        own = config.model.init_from or ("patch features" if has_patches else config.model.name)
+        return {
+            "folder": os.fspath(self.store.folder),
+            "method": config.method.name,
+            "backbone": config.model.pretrained or own,
+            "revision": spec.pretrained_revision,
+            "precision": version.precision,
+            "image_shape": list(spec.image_shape),
+            "keeps_features": version.kind == "table",
+            "images": images,
+            "bytes": folder_bytes(self.store.folder),
+            "classes": {name: by_name[name] for name in version.learned_names},
+            "calls": [{key: vars(call)[key] for key in _CALL_KEYS} for call in version.calls],
+            "undo": list(version.undo),
+        }
 
-    def audit(self) -> list[Suspect]:
+    def audit(self) -> list[evaluating.Suspect]:
         """Returns the training images, those whose labels look most wrong first."""
-        return audit(self._version)
+        version, table = self.store.read()
+        corrections.require_features("audit", version)
+        return evaluating.audit(version, table)
 
     def export(self, file: PathLike, keep: float = KEPT_SHARE) -> None:
         """Writes one ONNX file. `keep` sets the threshold in its metadata, as for `predict`."""
-        export(self._version, absolute(file), keep)
+        from cljax.learner.exporting import export  # imports JAX
+
+        if (path := absolute(file)).suffix.lower() != ".onnx":
+            raise UserError(f"{path} is to be an ONNX file. End its name with .onnx.")
+        version = self._judging_version()
+        write_bytes(path, export(version, self._encoder_of(version), keep))
+
+
+def _batches(
+    version: Version, images: Images, skip_unreadable: bool, value_range: Sequence[float]
+) -> Iterator[inputs.Batch]:
+    wanted = inputs.format_of(version.spec, value_range)
+    items = inputs.as_items(images, wanted, skip_unreadable)
+    if not skip_unreadable:
+        check_headers(items)
+    return inputs.decoded_batches(items, wanted, skip_unreadable, len(items))
+
+
+def _least_familiarity(version: Version, keep: float | None, threshold: float | None) -> float:
+    if threshold is not None and keep is not None:
+        raise UserError("The share to keep sets the threshold. Give --keep or --threshold.")
+    if threshold is not None and not 0 < threshold <= 1:
+        raise UserError(f"The threshold is above 0 and at most 1, not {threshold}.")
+    if least := threshold or threshold_of(version, KEPT_SHARE if keep is None else keep):
+        return least
+    cause = "no closed-form head" if version.kind == "trained" else "one image of each class"
+    raise UserError(
+        f"The model has {cause}, and so held no image out to set a threshold on.\n"
+        "Give the least familiarity of a known image, such as --threshold 0.5."
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from cljax.data.readers.folders import find_images
 from cljax.errors import UserError
-from cljax.learner.ledger import Ledger
+from cljax.learner.version import Table
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ def quoted(word: str) -> str:
 
 
 def unlearned_rows(
-    ledger: Ledger,
-    new: Ledger,
+    table: Table,
+    new: Table,
     older_labels: Sequence[set[int]],
     names: Sequence[str],
     source: str,
@@ -33,16 +33,16 @@ def unlearned_rows(
     """Returns the rows of `new` to learn, and says which are left out. There may be none.
 
     Args:
-      ledger: what the model has learned.
-      new: the arriving images, with their origins.
-      older_labels: for each, what `Ledger.older_labels_of` gives; or nothing.
+      table: what the model has learned.
+      new: the arriving images, with their paths.
+      older_labels: for each, what `migration.older_labels` gives; or nothing.
       names: by label.
       source: what messages call them.
       folder: the model's, if it can relabel. If it cannot, conflicting images are learned too.
     """
-    known, conflicts, repeats = ledger.rows_by_digest(), {}, []
+    known, conflicts, repeats = table.rows_by_digest(), {}, []
     for row, (digest, label) in enumerate(zip(new.digests.tolist(), new.labels, strict=True)):
-        labels = set(ledger.labels[known.get(digest, [])].tolist())
+        labels = set(table.labels[known.get(digest, [])].tolist())
         labels |= older_labels[row] if older_labels else set()
         if label in labels:
             repeats.append(row)
@@ -57,7 +57,7 @@ def unlearned_rows(
     row, label = next(iter(conflicts.items()))
     message = (
         f"{len(conflicts)} images of {source} are known under another label, such as "
-        f"{new.origins[row]!r}: {names[label]!r}, not {names[new.labels[row]]!r}."
+        f"{new.paths[row]!r}: {names[label]!r}, not {names[new.labels[row]]!r}."
     )
     if not folder:
         remedy = "They now count under both. If that is a mistake, run cljax undo."
@@ -66,8 +66,8 @@ def unlearned_rows(
     commands = []
     for label in np.unique(new.labels[list(conflicts)]):
         own = [row for row in conflicts if new.labels[row] == label]
-        recorded = [ledger.origins[known[new.digests[row].tobytes()][0]] for row in own]
-        paths = _paths([*new.origins[own]], recorded, set(new.origins[new.labels == label]))
+        recorded = [table.paths[known[new.digests[row].tobytes()][0]] for row in own]
+        paths = _paths([*new.paths[own]], recorded, set(new.paths[new.labels == label]))
         words = [os.fspath(folder), *["--"] * names[label].startswith("-"), names[label], *paths]
         commands.append(" ".join(["cljax relabel", *map(quoted, words)]))
     message += f" They are left out. If the new label is right, run:\n{' && '.join(commands)}"
@@ -88,9 +88,9 @@ def _paths(origins: Sequence[str], recorded: Sequence[str], of_label: set[str]) 
     return list(origins)
 
 
-def _warn_of_two_labels(new: Ledger, names: Sequence[str]) -> None:
+def _warn_of_two_labels(new: Table, names: Sequence[str]) -> None:
     twins = [rows for rows in new.rows_by_digest().values() if len(set(new.labels[rows])) > 1]
     if twins:
         labels = " and ".join(repr(names[label]) for label in sorted(set(new.labels[twins[0]])))
         message = "%d images come with two labels, and count under both, such as %r: %s."
-        logger.warning(message, len(twins), new.origins[twins[0][0]], labels)
+        logger.warning(message, len(twins), new.paths[twins[0][0]], labels)

@@ -7,12 +7,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cljax.config import load_config, resolve
+from cljax.config.benchmarks import WIDE_RIDGES
 from cljax.config.checks import identity
 from cljax.config.loading import has_benchmark, with_overrides
 from cljax.data.readers.options import ReadOptions
 from cljax.errors import UserError
-from cljax.learner.manifest import Manifest
-from cljax.methods.analytic import WIDE_RIDGES
+from cljax.learner.version import Version
 
 _DEFAULT_METHOD = "analytic"
 # Chosen on validation data. The preset of cljax train keeps its own, so that its runs resume.
@@ -20,7 +20,7 @@ _DEFAULTS = {"model.pretrained": "facebook/dinov2-small", "method.ridges": WIDE_
 
 
 def settings_for(
-    before: Manifest | None, config: ConfigDict | str | None, overrides: Mapping[str, Any]
+    before: Version | None, config: ConfigDict | str | None, overrides: Mapping[str, Any]
 ) -> ConfigDict:
     if config is None:
         config = before.config if before else _DEFAULT_METHOD
@@ -54,3 +54,19 @@ def read_options(
     """How the first call's data was laid out says nothing about a later call's."""
     fields = {k: v for k, v in settings.data.items() if is_fresh or f"data.{k}" in overrides}
     return dataclasses.replace(ReadOptions.from_fields(fields), **given)
+
+
+def has_graph(config: ConfigDict) -> bool:
+    """Whether a model's encoder is an ONNX graph, as that of a plain pretrained backbone is."""
+    is_plain = config.model.dtype == "float32" and not config.model.lora_rank
+    return config.method.name == _DEFAULT_METHOD and bool(config.model.pretrained) and is_plain
+
+
+def check_precision(before: Version | None, wanted: str | None) -> None:
+    if wanted not in (None, "int8", "float32"):
+        raise UserError(f"The precision is int8 or float32, not {wanted!r}.")
+    if before and wanted not in (None, before.precision):
+        raise UserError(
+            f"The model encodes in {before.precision} for life, so that all its features agree.\n"
+            "Leave out --precision, or use a new folder."
+        )

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from cljax.backends.precision import dot
-from cljax.config.benchmarks import MNIST, ONLINE, RIVAL_RATES, VIT
+from cljax.config.benchmarks import MNIST, ONLINE, RIVAL_RATES, VIT, WIDE_RIDGES
 from cljax.config.declaring import Positive, Rates, Weight, between, declare
 from cljax.core import Batch, Method, Metrics, Stage, State
 from cljax.data.augment import to_float
@@ -26,7 +26,6 @@ from cljax.steps.features import features_of, signed_power
 from cljax.steps.patch_features import GRID, PatchBank, by_region, sketch
 from cljax.steps.setup import Setup
 
-WIDE_RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 # Chosen on validation data.
 _PRESETS = {
     (*MNIST, "cifar10_small"): {

@@ -24,6 +24,17 @@ def _dense(inputs: jax.Array, width: int, name: str, **options: Any) -> jax.Arra
     return layer(inputs).astype(inputs.dtype)
 
 
+# These two are calls of their own in a trace, so that each becomes one operator in ONNX.
+@jax.jit
+def _gelu(inputs: jax.Array) -> jax.Array:
+    return nn.gelu(inputs, approximate=False)
+
+
+@jax.jit
+def _softmax(scores: jax.Array) -> jax.Array:
+    return nn.softmax(scores)
+
+
 def new_adapter(key: jax.Array, width: int, hidden: int) -> dict[str, jax.Array]:
     """Returns the weights of one block's adapter (Chen et al., 2022), which at first adds 0."""
     return {
@@ -52,7 +63,7 @@ class Block(nn.Module):
         attended = self._attend(self._norm(tokens, "norm1"), kept, prefix)
         tokens = tokens[:, :kept] + self._scaled(_dense(attended, width, "proj"), "ls1")
         hidden = _dense(self._norm(tokens, "norm2"), self.hidden, "fc1").astype(jnp.float32)
-        hidden = nn.gelu(hidden, approximate=False).astype(tokens.dtype)
+        hidden = _gelu(hidden).astype(tokens.dtype)
         branch = self._scaled(_dense(hidden, width, "fc2"), "ls2")
         if adapter is not None:
             adapter = jax.tree.map(lambda x: x.astype(tokens.dtype), adapter)
@@ -78,7 +89,7 @@ class Block(nn.Module):
             each.reshape(size, -1, self.heads, width // self.heads).swapaxes(1, 2)
             for each in (queries[:, :kept] * (width // self.heads) ** -0.5, keys, values)
         )
-        weights = nn.softmax(_matmul(queries, keys.swapaxes(2, 3))).astype(values.dtype)
+        weights = _softmax(_matmul(queries, keys.swapaxes(2, 3))).astype(values.dtype)
         attended = _matmul(weights, values).astype(values.dtype)
         return attended.swapaxes(1, 2).reshape(size, -1, width)
 
@@ -104,6 +115,7 @@ class ViT(nn.Module):
       resizing: whose way of doing that to follow, `timm` or `transformers`.
       layer_scale: whether each branch has a learned scale, as in DINOv2.
       lora_rank: above 0, adds a product of this rank to each block's `qkv` (Hu et al., 2022).
+      pools_patches: whether the mean of the patch tokens follows the class token, in [B, 2·D].
     """
 
     width: int = 192
@@ -116,11 +128,12 @@ class ViT(nn.Module):
     epsilon: float = 1e-6
     layer_scale: bool = False
     lora_rank: int = 0
+    pools_patches: bool = False
     takes_fast_keys: ClassVar[bool] = True
 
     @property
     def feature_size(self) -> int:
-        return self.width
+        return 2 * self.width if self.pools_patches else self.width
 
     @nn.compact
     def __call__(
@@ -151,9 +164,14 @@ class ViT(nn.Module):
             block = Block(*shape, name=f"blocks_{index}")
             additions = (prefixes or {}).get(index), (adapters or {}).get(f"blocks_{index}")
             # The last block computes only the tokens that are read.
-            tokens = block(tokens, train, kept if index == self.depth - 1 else None, *additions)
+            is_cut = index == self.depth - 1 and not self.pools_patches
+            tokens = block(tokens, train, kept if is_cut else None, *additions)
         norm = nn.LayerNorm(self.epsilon, tokens.dtype, use_fast_variance=False, name="norm")
-        return norm(tokens).mean(axis=1)
+        tokens = norm(tokens)
+        features = tokens[:, :kept].mean(axis=1)
+        if self.pools_patches:
+            return jnp.concatenate([features, tokens[:, kept:].mean(axis=1)], axis=1)
+        return features
 
     @nn.nowrap
     def _embedded(self, images: jax.Array) -> jax.Array:

@@ -13,6 +13,31 @@ from cljax.reporting.tables import some_of
 _MOST_PAIRS, _THUMBNAILS_OF_A_PAIR, _MOST_CLASSES_IN_MATRIX = 60, 8, 150
 
 
+def summary(result: Any) -> dict[str, str]:
+    """Returns what a reader must know beside the accuracy, as lines of text by their titles."""
+    learned, (low, high) = result.learned, result.interval
+    lines = {
+        "Scored": result.scored,
+        "95% interval": f"{low:.1f} to {high:.1f}%",
+        "Calibration": f"mean confidence {result.confidence:.1f}%, "
+        f"error {result.calibration_error:.1f}%",
+    }
+    if result.is_on_learned:
+        lines["Caution"] = f"all {learned.images} images were learned, so new ones will score lower"
+    elif learned.images:
+        lines["Learned before, so left out"] = (
+            f"{learned.images} images, {learned.accuracy:.1f}% right"
+        )
+    if result.unknown_classes:
+        names = some_of(result.unknown_classes, 8)
+        lines["Not learned, so left out"] = f"{result.unknown_images} images of {names}"
+    if unknown := result.unknown:
+        lines["--unknown keeps"] = f"{unknown.known_kept:.1f}% of the scored images"
+        if unknown.others_kept is not None:
+            lines["--unknown keeps"] += f", and {unknown.others_kept:.1f}% of the other classes'"
+    return lines
+
+
 def evaluation_page(name: str, result: Any, classes_by_call: Sequence[Sequence[str]]) -> str:
     """`result` is what `Model.evaluate` returns."""
     names, confusion = list(result.by_class), result.confusion
@@ -37,6 +62,6 @@ def evaluation_page(name: str, result: Any, classes_by_call: Sequence[Sequence[s
         "num_pairs": len(mistakes),
         "names": names,
         "shown": shown,
-        "left_out": some_of(result.unknown_classes, 20),
+        "summary": summary(result),
     }
     return render("evaluation.html", context)

@@ -29,14 +29,16 @@ class ClosedForm(Method):
       features: `(state, uint8 images) -> [B, D]`, fixed once `first_stages` have run.
       first_stages: those that only the first task has.
       heads: those that it chooses among.
-      choose: `state -> the head, ridge and temperature` that `end_task` takes.
+      ridges: likewise.
+      held_out_per_class: the feature vectors that it keeps of each class.
     """
 
     setup: Setup
     features: Callable[[State, jax.Array], jax.Array]
     first_stages: Sequence[Stage]
     heads: Sequence[str]
-    choose: Callable[[State], Choice]
+    ridges: Sequence[float]
+    held_out_per_class: int
 
 
 def add_rows(state: State, *rows: jax.Array) -> State:
@@ -108,5 +110,6 @@ def closed_form(
         features=features,
         first_stages=first_stages,
         heads=heads,
-        choose=choose,
+        ridges=ridges,
+        held_out_per_class=held_out_per_class,
     )

@@ -47,7 +47,11 @@ def to_devices(tree: PyTree, mesh: Mesh) -> PyTree:
 
 def to_host(tree: PyTree) -> PyTree:
     """Fetches replicated arrays. They are copied, because the originals will be donated."""
-    return jax.tree.map(lambda leaf: np.array(jax.device_get(leaf.addressable_data(0))), tree)
+
+    def fetch(leaf: Any) -> np.ndarray:
+        return leaf if isinstance(leaf, np.ndarray) else np.array(leaf.addressable_data(0))
+
+    return jax.tree.map(fetch, tree)
 
 
 def largest_over_hosts(values: Sequence[int]) -> list[int]:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from cljax.core import State
+from cljax.data.images import pixel_digest
 from cljax.steps.setup import Setup
 from cljax.training.devices import to_host
 
@@ -22,7 +23,15 @@ class Cache(Protocol):
 
     def put(self, rows: Mapping[bytes, np.ndarray]) -> None: ...
 
-    def remove(self, keys: Sequence[bytes]) -> None: ...
+
+class MemoryCache(dict[bytes, np.ndarray]):
+    """For features that must not reach the disk."""
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:  # type: ignore[override]
+        return {key: self[key] for key in keys if key in self}
+
+    def put(self, rows: Mapping[bytes, np.ndarray]) -> None:
+        self.update(rows)
 
 
 def steady_batch_size(setup: Setup, wanted: int) -> int:
@@ -31,11 +40,6 @@ def steady_batch_size(setup: Setup, wanted: int) -> int:
         return wanted
     pixels = setup.network.side**2 or setup.image_shape[0] * setup.image_shape[1]
     return min(max(_CPU_PIXELS // pixels, 1), _CPU_IMAGES)
-
-
-def pixel_digests(images: np.ndarray) -> list[bytes]:
-    """Returns 16 bytes for each uint8 image."""
-    return [hashlib.sha256(np.ascontiguousarray(image).data).digest()[:16] for image in images]
 
 
 class Encoder:
@@ -66,7 +70,7 @@ class Encoder:
         threads: int = 1,
     ) -> np.ndarray:
         """Returns [N, D]. `backbone` gets the images that are not cached, in full batches."""
-        keys = self._keys(state, pixel_digests(images))
+        keys = self._keys(state, list(map(pixel_digest, images)))
         found = self._cache.get(keys)
         missing = list({key: row for row, key in enumerate(keys) if key not in found}.values())
 
@@ -80,6 +84,3 @@ class Encoder:
                 self._cache.put(new)
                 found |= new
         return np.stack([found[key] for key in keys])
-
-    def forget(self, state: State, digests: Sequence[bytes]) -> None:
-        self._cache.remove(self._keys(state, digests))

@@ -1,5 +1,6 @@
 import numpy as np
 from PIL import Image
+from saves import final_state
 from support import leaves, tiny_config
 
 import cljax
@@ -16,7 +17,7 @@ def test_a_streamed_run_equals_a_resident_one_and_never_loads_the_data(
     monkeypatch.delattr(Decoded, "load")
     streamed = cljax.train(tiny_config("er", digits, {"run.resident_mb": 0}), tmp_path / "streamed")
     assert streamed["accuracy_matrix"] == resident["accuracy_matrix"]
-    first, second = (leaves(cljax.load(tmp_path / name).state) for name in ("resident", "streamed"))
+    first, second = (leaves(final_state(tmp_path / name)) for name in ("resident", "streamed"))
     for path in first:
         np.testing.assert_allclose(first[path], second[path], atol=1e-6)
 

@@ -13,7 +13,7 @@ import optax
 import pytest
 from by_hand import SETUP
 from flax import nnx
-from saves import signal_after_save
+from saves import final_state, signal_after_save
 from support import leaves
 
 import cljax
@@ -71,7 +71,7 @@ def test_fit_and_train_are_one_path(digits, tmp_path):
     run = cljax.fit(lambda setup: er(setup, replay_batch_size=10), tasks, MLP((8,)), batch_size=10)
     assert run.results.keys() == results.keys()
     assert run.results["accuracy_matrix"] == results["accuracy_matrix"]
-    chex.assert_trees_all_equal(run.state, cljax.load(tmp_path).state)
+    chex.assert_trees_all_equal(run.state, final_state(tmp_path))
     right = run.predict(data["x_test"]) == data["y_test"]
     assert run.results["pooled_accuracy"] == pytest.approx(100 * right.mean())
     assert set(run.predict(data["x_test"], task=0)) <= {0, 1}

@@ -1,13 +1,9 @@
 """After any correction, a model answers as a fresh one that was taught the corrected data."""
 
-import errno
 import json
-import os
 import shlex
 import shutil
-import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +13,6 @@ from PIL import Image
 from support import tiny_config
 
 import cljax
-from cljax.io.feature_cache import feature_folder
-from cljax.io.storage import absolute, exclusive
 
 
 def answers(model, images):
@@ -26,7 +20,7 @@ def answers(model, images):
 
 
 def assert_alike(model, fresh, images):
-    assert answers(model, images) == pytest.approx(answers(fresh, images), abs=2e-3)
+    assert answers(model, images) == pytest.approx(answers(fresh, images), abs=1e-6)
 
 
 def files(folder):
@@ -92,7 +86,7 @@ def test_any_sequence_of_corrections_gives_the_fresh_model(seed, teach, digits, 
 
 
 def test_a_wrong_label_is_pointed_out_with_a_command_that_mends_it(shop, cli):
-    right, name = cljax.load("model"), '<b>"it\'s" & $HOME'
+    right, name = cljax.load(shop / "model"), '<b>"it\'s" & $HOME'
     cli("relabel", "model", "zero", shop / "call2" / name)
     assert name not in cljax.load("model").class_names
     message = cli("learn", "model", shop / "call2", code=2).err
@@ -105,7 +99,7 @@ def test_a_wrong_label_is_pointed_out_with_a_command_that_mends_it(shop, cli):
 
 
 def test_corrections_need_no_old_file(shop, cli, tmp_path):
-    before = cljax.load("model")
+    before = cljax.load(shop / "model")
     Path("new/extra").mkdir(parents=True)
     for index in range(3):
         Image.new("L", (14, 14), 80 * index).save(f"new/extra/{index}.png")
@@ -118,33 +112,70 @@ def test_corrections_need_no_old_file(shop, cli, tmp_path):
     assert json.loads(cli("info", "model", "--json").out)["classes"]["extra"] == 2
 
 
-def test_purging_leaves_no_trace_in_the_folder_or_the_cache(shop, cli, monkeypatch, tmp_path):
-    monkeypatch.setenv("CLJAX_CACHE_DIR", str(tmp_path / "cache"))
-    model = cljax.load("model")
-    model.embed(shop / "call1/香蕉")
-    ledger = model.store.read_ledger(model.manifest)
-    gone = ledger.select(ledger.labels == model.class_names.index("香蕉"))
-    traces = [gone.features[0].tobytes(), gone.digests[0].tobytes(), "香蕉".encode(), rb"\u9999"]
-    cli("evaluate", "model", shop / "test")
+def test_a_folder_stands_for_its_deleted_edited_and_damaged_files_too(shop, teach):
+    photos = Path(shutil.copytree(shop / "call1", "photos"))
+    model = teach("own", photos)
+    deleted, edited, damaged, moved, *_ = sorted((photos / "zero").iterdir())
+    deleted.unlink()
+    Image.open(edited).rotate(90).save(edited)
+    damaged.write_text("no")
+    moved.rename(photos / "moved.png")
+    shutil.copytree(photos / "香蕉", "photos/zero-2")  # its name begins as the folder's does
+    assert model.relabel("nil", photos / "zero").info()["classes"] == {"香蕉": 24, "nil": 30}
+    shutil.rmtree(photos / "zero")
+    (photos / "zero").mkdir()
+    assert model.forget(images=photos / "zero").info()["classes"] == {"香蕉": 24}
 
-    def found():
-        data = b"".join([*files("model").values(), *files(feature_folder()).values()])
-        return [trace in data for trace in traces]
 
-    cli("forget", "model", "--class", "香蕉")
-    assert all(found())
-    cli("forget", "model", "--purge")
-    assert not any(found())
-    assert "no earlier version" in cli("undo", "model", code=2).err
+def test_several_conditions_narrow_down_what_is_forgotten(shop, cli):
+    model = cljax.load("model").learn(shop / "test")
+    cli("forget", "model", "--class", "zero", "--call", 3)
+    assert list(model.info()["classes"].values()) == [30, 34, 23, 28]
+    cli("forget", "model", "--class", "香蕉", "--images", shop / "call1")
+    assert list(model.info()["classes"].values()) == [30, 10, 23, 28]
+    assert (
+        "no image that meets" in cli("forget", "model", "--class", "zero", "--call", 2, code=2).err
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "relabel model zero ''",
+        "forget model --images ''",
+        "predict model ''",
+        "learn model ''",
+        "evaluate model ''",
+        "learn '' photos",
+    ],
+)
+def test_an_empty_path_is_not_the_working_folder(command, shop, cli):
+    cljax.load("model").learn(shutil.copytree(shop / "test", "photos"))
+    before = files("model")
+    assert "empty text" in cli(*shlex.split(command), code=2).err
+    assert files("model") == before
+
+
+def test_a_value_range_leaves_with_the_last_call_that_needed_it(shop, digits):
+    model, images = cljax.load("model"), np.load(digits)["x_test"]
+    before = answers(model, images / 255)
+    model.learn(images[:3] * 8.0 - 900, "deep").learn(images[3:6] * 8.0 - 900, "deep")
+    in_range = answers(model.forget(call=3), images[6:] * 8.0 - 900)
+    assert in_range == pytest.approx(answers(model, images[6:]), abs=1e-6)
+    assert answers(model.forget(call=4), images / 255) == before
 
 
 def test_a_model_of_sums_merges_classes_exactly_and_refuses_the_rest(shop, teach, cli):
     sums = teach("sums", shop / "call1", sums_only=True).learn(shop / "call2")
-    assert not sums.store.read_ledger(sums.manifest).features.size
+    assert not sums.store.read()[1].features.size
     for command in (["forget", "--call", 1], ["relabel", "x", shop / "call1"], ["audit"]):
         assert "keeps only their sums" in cli(command[0], "sums", *command[1:], code=2).err
     before = answers(sums, shop / "test")
-    assert_alike(sums.rename("zero", "-3"), cljax.load("model").rename("zero", "-3"), shop / "test")
+    paths = sorted(shop.glob("call*/*/*.png"))
+    labels = [path.parent.name.replace("zero", "-3") for path in paths]
+    fresh = answers(teach("fresh", paths, labels=labels, sums_only=True), shop / "test")
+    assert answers(sums.rename("zero", "-3"), shop / "test") == pytest.approx(fresh, abs=2e-3)
+    assert sums.info()["classes"] == {"香蕉": 24, '<b>"it\'s" & $HOME': 18, "-3": 43}
     assert answers(sums.undo(), shop / "test") == before
 
 
@@ -169,7 +200,7 @@ def test_mistakes_are_named_and_change_nothing(shop, cli, tmp_path):
         ("forget model", "Say what to forget"),
         ("forget model --class zer0", "zero"),
         ("forget model --call 3", "from 1 to 2"),
-        ("forget model --call 1 --images " + str(shop / "call2"), "all that the model knows"),
+        (f"forget model --images {shop / 'call1'} {shop / 'call2'}", "all that the model knows"),
         (f"forget model --images {shop / 'test'}", "has not learned"),
         (f"relabel model zero {photo}", "already"),
         (f"relabel model ' ' {photo}", "needs a name"),
@@ -178,51 +209,9 @@ def test_mistakes_are_named_and_change_nothing(shop, cli, tmp_path):
         ("merge out model other", "different backbones"),
         ("merge model other other", "holds a model"),
         (f"learn model {shop / 'test'} --sums-only", "for a new one"),
+        (f"learn model {shop / 'test'} --precision float32", "for life"),
         ("undo nowhere", "no model in"),
     ]:
         output = cli(*shlex.split(command), code=2)
         assert cause in output.err and len(output.err.splitlines()) <= 3 and not output.out
     assert files("model") == before and not Path("out").exists()
-
-
-CHANGES = [
-    "forget model --call 2",
-    "forget model --call 2 --purge",
-    "rename model zero nil",
-    "undo model",
-]
-
-
-@pytest.mark.parametrize("command", CHANGES)
-def test_a_second_writer_or_a_full_disk_changes_nothing(command, shop, cli, monkeypatch):
-    before = cljax.load("model")
-    with exclusive(absolute("model")):
-        assert "Another cljax process" in cli(*command.split(), code=2).err
-    fsync = os.fsync
-    for room in range(2 - command.startswith("undo")):  # for the ledger, and then for model.json
-        writes = iter(range(99))
-
-        def fill(file, room=room, writes=writes):
-            if next(writes) >= room:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-        monkeypatch.setattr(os, "fsync", fill)
-        assert "Make room" in cli(*command.split(), code=1).err
-        monkeypatch.setattr(os, "fsync", fsync)
-        assert cljax.load("model").manifest == before.manifest
-    assert answers(cljax.load("model"), shop / "test") == answers(before, shop / "test")
-    cli(*command.split())
-
-
-@pytest.mark.parametrize(("place", "classes"), [("write_json", 4), ("Store._tidy", 2)])
-def test_a_kill_leaves_the_earlier_model_or_the_later(place, classes, shop, cli):
-    program = (
-        "import os, cljax, cljax.learner.store as store, cljax.learner.corrections as fixes;"
-        "version = cljax.load('model')._version;"
-        f"store.{place} = lambda *_: os.kill(os.getpid(), 9);"
-        "fixes.forget(version, [], 2, None, True)"
-    )
-    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
-    assert len(cljax.load("model").predict(next((shop / "test/zero").iterdir()), 9)) == classes
-    cli("forget", "model", "--purge")
-    assert len(list(Path("model/states").glob("[0-9]*"))) == 1

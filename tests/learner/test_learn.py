@@ -1,10 +1,8 @@
 import csv
 import io
-import json
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -63,7 +61,7 @@ def files(folder):
 def test_new_classes_more_examples_and_a_single_class(model_dir, photos, capsys):
     model = cljax.load(model_dir).learn(photos / "second").learn(photos / "third")
     assert model.class_names == NAMES
-    assert model.state.memory["statistics"].counts.tolist() == [24, 12, 12, 12]
+    assert list(model.info()["classes"].values()) == [24, 12, 12, 12]
     assert main(["predict", str(model_dir), str(photos / "check"), "--top-k", "9"]) == 0
     rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
     confidences = np.array([float(row["confidence"]) for row in rows]).reshape(16, 4)
@@ -93,7 +91,8 @@ def test_arrays_predict_as_files_do_and_unknown_classes_are_set_apart(first_mode
     from_arrays = first_model.predict(np.stack([np.array(Image.open(path)) for path in paths]))
     assert [p[1:] for p in from_arrays] == [p[1:] for p in first_model.predict(paths)]
     result = first_model.evaluate(photos / "check")
-    assert (result.images, result.unknown_classes) == (8, ["=1+1", "猫, big"])
+    assert (result.images, result.unknown_images) == (8, 8)
+    assert result.unknown_classes == ["=1+1", "猫, big"]
 
 
 @pytest.mark.parametrize("method", ["er+tarc", "owm+s2c2il", "oewc"])
@@ -146,34 +145,6 @@ def test_mistakes_give_a_short_message_and_leave_the_model_whole(
     assert "bad.jpg" in capsys.readouterr().err
 
 
-def test_a_learn_killed_just_before_its_end_leaves_the_earlier_model(
-    model_dir, first_model, photos
-):
-    program = (
-        "import os, sys, cljax, cljax.learner.store as store;"
-        "store.write_json = lambda *_: os.kill(os.getpid(), 9);"
-        "cljax.learn(*sys.argv[1:])"
-    )
-    killed = subprocess.run([sys.executable, "-c", program, model_dir, photos / "second"])
-    assert killed.returncode == -signal.SIGKILL and (model_dir / "states/2").exists()
-    model = cljax.load(model_dir)
-    assert model.predict(photos / "check") == first_model.predict(photos / "check")
-    assert model.learn(photos / "second").class_names == NAMES[:3]
-    assert {path.name for path in (model_dir / "states").iterdir()} == {"1", "2"}
-
-
-def test_the_folder_holds_no_pickle_and_a_newer_or_damaged_one_is_refused(model_dir):
-    assert not any(re.match(rb"\x80[\x02-\x05]", data) for data in files(model_dir).values())
-    manifest = json.loads((model_dir / "model.json").read_text())
-    assert manifest["format_version"] == 2
-    max(files(model_dir), key=lambda path: path.stat().st_size).write_bytes(b"")
-    with pytest.raises(cljax.UserError, match="damaged"):
-        cljax.load(model_dir)
-    (model_dir / "model.json").write_text(json.dumps(manifest | {"format_version": 99}))
-    with pytest.raises(cljax.UserError, match="format version 99"):
-        cljax.load(model_dir)
-
-
 def test_no_cell_becomes_a_formula():
     labels, file = ["=A1", " +x", "-2+3", "@x", "-1", "a;=b", "a=b"], io.StringIO()
     write_predictions([("=p.png", label, 0.5) for label in labels], file)
@@ -188,7 +159,7 @@ def test_a_trained_method_starts_from_pretrained_weights(from_hub, photos, tmp_p
     model = cljax.learn(
         tmp_path, photos / "first", "sgd", overrides=fields | {"train.learning_rate": 1e-6}
     )
-    kernel = model.state.params["backbone"]["layer3_1"]["conv2"]["kernel"]
+    kernel = model.store.version().arrays["state"]["params.backbone.layer3_1.conv2.kernel"]
     expected = read_weights(name)["params"]["layer3_1"]["conv2"]["kernel"]
     np.testing.assert_allclose(kernel, expected, atol=1e-4)
     assert (kernel != expected).any()
@@ -214,4 +185,4 @@ def test_the_walk_through_in_the_docs(from_hub, optimised, tmp_path, monkeypatch
     namespace = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), namespace)
     assert namespace["best"].label == namespace["label"] == "one"
-    assert namespace["probabilities"].max() == pytest.approx(namespace["best"].confidence, abs=1e-3)
+    assert namespace["confidence"] == pytest.approx(namespace["best"].confidence, abs=1e-3)

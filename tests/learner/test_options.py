@@ -1,5 +1,6 @@
 """What `learn`, `evaluate` and `predict` are told about the data, and what the model keeps."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -55,7 +56,7 @@ def run(capsys, *arguments, code=0):
 
 def test_the_model_keeps_its_range_and_a_call_can_set_another(model_dir, tmp_path, capsys):
     model, fresh = cljax.load(model_dir), pictures(2, 1)
-    assert model.manifest.spec.value_range == (1000, 3040)
+    assert model.store.version().spec.value_range == (1000, 3040)
     in_8_bits = ((fresh - 1000) / 8).astype(np.uint8)
     expected = model.predict(in_8_bits.reshape(4, 16, 16))
     assert [each.label for each in expected] == ["level", "level", "Mjölk", "Mjölk"]
@@ -69,7 +70,7 @@ def test_the_model_keeps_its_range_and_a_call_can_set_another(model_dir, tmp_pat
     output = run(capsys, "evaluate", model_dir, other, "--classes", "leaf", *flags)
     assert "Accuracy: 100.00% of 4 images" in output.out and not output.err
     run(capsys, "learn", model_dir, other, "--classes", "leaf", *flags)
-    assert cljax.load(model_dir).manifest.spec.value_range == (1000, 3040)
+    assert cljax.load(model_dir).store.version().spec.value_range == (1000, 3040)
     with pytest.raises(cljax.UserError, match="already learned all 4"):
         cljax.learn(model_dir, write(tmp_path / "8", ["level", "Mjölk"], in_8_bits))
 
@@ -103,8 +104,10 @@ def test_evaluate_says_what_it_scored_even_if_it_cannot_write(model_dir, tmp_pat
 @pytest.mark.parametrize("is_stored_raw", [False, True])
 def test_a_folder_named_in_latin_1(is_stored_raw, model_dir, tmp_path, capsys):
     if is_stored_raw:  # as version 0.1.0 did
-        text = (model_dir / "model.json").read_text()
-        (model_dir / "model.json").write_text(text.replace("\\u00f6", "\\udcf6"))
+        store, raw = cljax.load(model_dir).store, os.fsdecode(b"Mj\xf6lk")
+        version, table = store.read()
+        call = dataclasses.replace(version.calls[0], classes=[raw, "level"])
+        store.commit(version.with_spec(class_names=(raw, "level")).replace(calls=[call]), table)
     data = write(tmp_path / "data", ["level", os.fsdecode(b"Mj\xf6lk")], pictures(1, 5))
     assert "100.00% of 2 images" in run(capsys, "evaluate", model_dir, data).out
     assert len(cljax.learn(model_dir, data).class_names) == 2

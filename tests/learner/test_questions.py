@@ -4,13 +4,16 @@ import csv
 import html.parser
 import io
 import json
+import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import scipy.stats
 from PIL import Image
+from support import tiny_config
 
 import cljax
 from cljax.data.sources import bundled
@@ -46,26 +49,12 @@ def test_other_digits_are_unknown_and_the_chosen_share_of_known_ones_is_kept(sam
     assert kept(test[4:], keep=0.5) < 0.15
 
 
-def test_familiarity_is_the_margin_of_whitened_cosines(shop, cli):
-    model = cljax.load("model")
-    ledger, rows = model.store.read_ledger(model.manifest), model.embed(shop / "test").features
-    means = np.array([ledger.features[ledger.labels == k].mean(axis=0) for k in range(4)])
-    scatter = np.cov((ledger.features - means[ledger.labels]).T)
-    metric = np.linalg.inv(scatter / scatter.diagonal().mean() + 0.1 * np.eye(len(scatter)))
-    held = model.state.memory["held_out"]
-    labels, slots = np.nonzero(held.priorities)
-    centred = (x - means.mean(axis=0) for x in (rows, means, held.features[labels, slots]))
-    rows, means, taught = (x / np.sqrt((x @ metric * x).sum(1, keepdims=True)) for x in centred)
-    own = [taught[labels == k] @ metric @ means[k] for k in range(4)]
-    usual, cosines = np.concatenate(own).mean(), rows @ metric @ means.T
-    allowances = np.array([usual / np.mean([*each, usual, usual, usual]) for each in own])
-    assert np.ptp(allowances) > 0.02
-    second, best = np.sort(cosines)[:, -2:].T
-    expected = allowances[cosines.argmax(axis=1)] * (2 * best - second) / 3
-    output = cli("predict", "model", shop / "test", "--threshold", np.median(expected)).out
+def test_a_threshold_parts_the_printed_familiarities(shop, cli):
+    scores = [each.familiarity for each in cljax.load("model").predict(shop / "test", unknown=True)]
+    output = cli("predict", "model", shop / "test", "--threshold", np.median(scores)).out
     printed = list(csv.DictReader(io.StringIO(output)))
-    np.testing.assert_allclose([float(row["familiarity"]) for row in printed], expected, atol=2e-3)
-    assert [row["label"] == "" for row in printed] == list(expected < np.median(expected))
+    np.testing.assert_allclose([float(row["familiarity"]) for row in printed], scores, atol=1e-4)
+    assert [row["label"] == "" for row in printed] == list(scores < np.median(scores))
 
 
 def test_blank_and_noise_images_are_unknown_at_any_threshold(shop):
@@ -124,6 +113,51 @@ def test_evaluate_tells_mistakes_and_what_a_call_did(shop, teach, cli):
     assert len(sources) == len(wrong) and all(s.startswith("data:image/jpeg") for s in sources)
 
 
+def test_evaluate_sets_learned_images_and_other_classes_apart(shop, teach, cli):
+    model = teach("first", shop / "call1")
+    shutil.copytree(shop / "test", "mixed")
+    for path in sorted((shop / "call1/zero").iterdir())[:7]:
+        shutil.copy(path, f"mixed/zero/copy-{path.name}")
+    result, judged = model.evaluate("mixed"), model.predict(shop / "test", unknown=True)
+    is_known = np.array([Path(each.path).parent.name in model.class_names for each in judged])
+    best = [each for each, own in zip(model.predict(shop / "test"), is_known, strict=True) if own]
+    is_right = np.array([Path(each.path).parent.name == each.label for each in best])
+    assert (result.images, result.learned.images, result.unknown_images) == (20, 7, 20)
+    assert result.accuracy == pytest.approx(100 * is_right.mean())
+    interval = scipy.stats.binomtest(is_right.sum(), 20).proportion_ci(method="wilson")
+    assert result.interval == pytest.approx(100 * np.array(interval), abs=0.01)
+    confidences = np.array([each.confidence for each in best])
+    bins = [np.ceil(15 * confidences) == number for number in range(1, 16)]
+    gaps = [abs((is_right - confidences)[own].sum()) for own in bins]
+    assert result.calibration_error == pytest.approx(100 * sum(gaps) / 20, abs=1e-3)
+    is_kept = np.array([each.label != "" for each in judged])
+    kept = result.unknown.known_kept, result.unknown.others_kept
+    assert kept == pytest.approx((100 * is_kept[is_known].mean(), 100 * is_kept[~is_known].mean()))
+    printed = cli("evaluate", "first", "mixed").out
+    assert "Learned before, so left out:  7 images" in printed
+    assert "Not learned, so left out:  20 images" in printed
+    assert model.evaluate(shop / "call1").is_on_learned and not result.is_on_learned
+
+
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_images_that_differ_only_at_an_end_are_told_apart(is_tall, teach, tmp_path):
+    images = np.random.default_rng(0).integers(100, 150, (80, 16, 80, 3), np.uint8)
+    labels = np.arange(80) % 2
+    images[np.arange(80), :, :16, labels] += 100
+    images = images.swapaxes(1, 2) if is_tall else images
+    assert (
+        teach(tmp_path, images[:40], labels=labels[:40]).evaluate(images[40:], labels[40:]).accuracy
+        == 100
+    )
+
+
+def test_a_trained_method_sees_all_of_a_wide_image(digits, tmp_path):
+    model = cljax.learn(tmp_path, digits, tiny_config("sgd", digits))
+    wide = np.load(digits)["x_test"][0].repeat(3, axis=1)
+    squeezed = Image.fromarray(wide).resize((14, 14), Image.Resampling.BICUBIC)
+    assert model.predict(wide) == model.predict(squeezed)
+
+
 def test_info_counts_images_and_bytes(shop, cli):
     info = json.loads(cli("info", "model", "--json").out)
     assert info["classes"] == {"zero": 30, "香蕉": 24, HOSTILE: 18, "-3": 13}
@@ -138,10 +172,9 @@ def test_embed_writes_the_same_rows_in_both_formats(shop, cli):
     arrays, columns = np.load("a.npz"), pq.read_table("a.parquet").to_pydict()
     assert arrays["paths"].tolist() == columns["path"]
     assert arrays["features"].tolist() == columns["features"]
-    model = cljax.load("model")
-    ledger = model.store.read_ledger(model.manifest)
-    rows = [ledger.origins.tolist().index(path) for path in columns["path"]]
-    np.testing.assert_allclose(arrays["features"], ledger.features[rows], atol=1e-6)
+    table = cljax.load("model").store.read()[1]
+    rows = [table.paths.tolist().index(path) for path in columns["path"]]
+    np.testing.assert_allclose(arrays["features"], table.features[rows], atol=1e-3)
     assert ".npz or .parquet" in cli("embed", "model", shop / "test", "--out", "a.csv", code=2).err
 
 

@@ -11,11 +11,16 @@ from cljax.models.resnet import ResNet
 from cljax.models.vit import ViT
 
 
-def test_a_model_needs_none_of_the_libraries_that_only_training_does():
-    script = "import sys, cljax.cli, cljax.learner.model; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "cljax.training.programs" in loaded
-    assert not {"orbax.checkpoint", "tensorboardX", "scipy.special"} & {*loaded}
+def test_using_and_correcting_a_model_needs_no_jax(shop):
+    script = (
+        "import sys, cljax.cli; model = cljax.load('model'); photos = sys.argv[1];"
+        "model.predict(photos, unknown=True); print(*sys.modules);"
+        "model.learn(photos).relabel('x', photos).forget('x').undo().audit(); print(*sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, shop / "test"], text=True)
+    predicting, changing = (set(line.split()) for line in output.splitlines())
+    assert "onnxruntime" in predicting and "scipy" not in predicting
+    assert not {"jax", "onnx", "orbax"} & changing
 
 
 @pytest.mark.parametrize(
@@ -24,6 +29,7 @@ def test_a_model_needs_none_of_the_libraries_that_only_training_does():
         ResNet((1, 1, 1), 4, padded_shortcuts=True),
         ResNet((1, 1), 4, bottleneck=True),
         ViT(12, 1, 3, 8, 4, 2),
+        ViT(12, 1, 3, 8, 4, 2, pools_patches=True),
     ],
 )
 def test_a_backbone_states_the_size_of_its_features(backbone):

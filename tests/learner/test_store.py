@@ -1,198 +1,209 @@
-"""Nothing that was stored is lost: odd folder names, failed saves, lost and edited manifests."""
+"""A model's folder stays whole and small, is read beside a writer, and forgets on request."""
 
-import errno
+import contextlib
 import json
-import logging
-import os
 import shutil
+import sqlite3
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from etils import epath
-from orbax.checkpoint import v1 as ocp
-from support import leaves, tiny_config
+from support import tiny_config
 
 import cljax
-from cljax.errors import CljaxError, UserError
-from cljax.experiment import checkpoints, states
-from cljax.io.storage import absolute, exclusive, write_failure
-from cljax.learner import store
+from cljax.io.storage import absolute, exclusive
 
-ODD = "birds [2026] ** ? %41 #1 {a} b::c|d"
+# Makes a change again and again in a copy of the model, each time in a child process that is
+# killed one step later or has a little more room, until it ends well. Prints how each ended.
+INTERRUPTING = """
+import itertools, os, resource, shutil, signal, sys
+import scipy.cluster.hierarchy, cljax.cli, cljax.learner.model
 
+fault, *command = sys.argv[1:]
 
-@pytest.fixture(scope="module")
-def run(digits, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / ODD / "run[0]"
-    cljax.train(tiny_config("sgd", digits), folder)
-    return folder
+def kill_at(step, steps=itertools.count()):
+    def watch(frame, event, function):
+        is_write = event == "c_call" and function.__name__ in ("execute", "replace", "fsync")
+        if is_write and frame.f_code.co_name in WRITERS and next(steps) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+    sys.setprofile(watch)
 
-
-@pytest.fixture(scope="module")
-def learn(digits):
-    config = tiny_config("sgd", digits)
-    return lambda folder: cljax.learn(folder, digits, config, again=True)
-
-
-@pytest.fixture(scope="module")
-def model(learn, tmp_path_factory):
-    return learn(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def folder(model, tmp_path):
-    return Path(shutil.copytree(model.store.folder, tmp_path / ODD / "model"))
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+WRITERS = "transaction", "add_version", "delete_unused", "replace_file", "write_bytes"
+for attempt in range(200):
+    shutil.copytree("model", f"attempt{attempt}")
+    if not (child := os.fork()):
+        if fault == "kill":
+            kill_at(attempt)
+        else:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2**15 * attempt,) * 2)
+        os._exit(cljax.cli.main([command[0], f"attempt{attempt}", *command[1:]]))
+    print(code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=sys.stderr, flush=True)
+    if not code:
+        break
+"""
 
 
-def edit(folder, change):
-    stored = json.loads((folder / "model.json").read_text())
-    change(stored["spec"]["class_names"], stored["calls"][0]["classes"])
-    (folder / "model.json").write_text(json.dumps(stored))
+def answers(folder, images):
+    return cljax.load(folder).predict(images, top_k=9)
 
 
-@pytest.fixture
-def forgetful_disk(monkeypatch):
-    """Returns a switch after which a save reports success, and has lost its arrays."""
-    save = ocp.save
-
-    def save_and_lose(path, *arguments, **options):
-        save(path, *arguments, **options)
-        shutil.rmtree(path / "state/ocdbt.process_0")
-
-    return lambda: monkeypatch.setattr(ocp, "save", save_and_lose)
+def content(folder):
+    return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
 
-def test_a_model_in_an_oddly_named_folder_learns_more(folder, learn):
-    learned = learn(folder)
-    np.testing.assert_equal(leaves(cljax.load(folder).state), leaves(learned.state))
-    assert (folder / "states/2/state/state/manifest.ocdbt").exists()  # Orbax alone can read it
+def execute(statement, *values):
+    with contextlib.closing(sqlite3.connect("model/model.db")) as database, database:
+        return database.execute(statement, values).fetchall()
 
 
-def test_an_oddly_named_run_is_loaded_and_its_analyses_are_reported(run, tmp_path):
-    assert cljax.load(run).class_names == ["0", "1", "2", "3"]
-    (run / "analyses").mkdir()
-    analysis = {"title": "Wing span", "summary": {"Span": 1.0}, "settings": {}}
-    (run / "analyses/span.json").write_text(json.dumps(analysis))
-    assert "Wing span" in Path(cljax.report(run.parent, tmp_path)).read_text()
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+@pytest.mark.parametrize("command", ["learn {}/test", "forget --call 2 --purge", "undo"])
+def test_an_interrupted_change_leaves_the_earlier_model_or_the_later(command, fault, shop):
+    words, photo = command.format(shop).split(), next((shop / "test/zero").iterdir())
+    done = subprocess.run([sys.executable, "-c", INTERRUPTING, fault, *words], capture_output=True)
+    codes = [int(x) for x in done.stderr.splitlines() if x.lstrip(b"-").isdigit()]
+    assert len(codes) > 3 and set(codes) == {-9 if fault == "kill" else 1, 0}, done.stderr
+    before, after = answers("model", photo), answers(f"attempt{len(codes) - 1}", photo)
+    assert before != after
+    for attempt, code in enumerate(codes):
+        model = cljax.load(f"attempt{attempt}")
+        assert model.predict(photo, 9) in ([before] if code == 1 else [before, after])
+        model.rename("zero", "nil")
+        assert {path.name for path in model.store.folder.iterdir()} - {".model.json.partial"} == {
+            ".lock",
+            "model.db",
+            "model.json",
+        }
 
 
-def test_a_state_whose_parts_orbax_left_unmerged_opens(model, tmp_path, caplog):
-    folder = shutil.copytree(model.store.folder, tmp_path / "birds [2026]")
-    path = epath.Path(folder / model.manifest.state)
-    metadata = states.read_metadata(path)
-    path.rmtree()
-    ocp.save(path, states._named_leaves(model.state), custom_metadata=metadata)
-    before = files(folder)
-    caplog.clear()
-    np.testing.assert_equal(leaves(cljax.load(folder).state), leaves(model.state))
-    assert files(folder) == before
-    assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+@pytest.mark.parametrize("command", ["forget --call 2", "forget --purge", "rename zero 0", "undo"])
+def test_a_second_writer_is_refused(command, shop, cli):
+    name, *words = command.split()
+    with exclusive(absolute("model")):
+        assert "Another cljax process" in cli(name, "model", *words, code=2).err
 
 
-@pytest.mark.parametrize("name", ["a\\b", "logs:", os.fsdecode(b"caf\xe9")])
-def test_a_name_that_orbax_cannot_take_is_refused_and_a_link_serves(name, folder, tmp_path):
-    with pytest.raises(UserError, match="Rename it"), exclusive(absolute(tmp_path / name)):
-        pass
-    (tmp_path / "link").symlink_to(folder.rename(tmp_path / name))
-    with pytest.raises(UserError, match="Rename it"):
-        cljax.load(tmp_path / name)
-    assert len(cljax.load(tmp_path / "link").calls) == 1
+def test_a_reader_sees_one_whole_version_while_another_process_writes(shop):
+    reader, photo = cljax.load("model"), next((shop / "test/zero").iterdir())
+    program = (
+        "import cljax; model = cljax.load('model')\n"
+        "for _ in range(15):\n"
+        "    model.rename('zero', 'nil').forget('nil').undo().undo().forget(purge=True)"
+    )
+    seen = set()
+    with subprocess.Popen([sys.executable, "-c", program]) as writer:
+        while writer.poll() is None:
+            for model in (reader, cljax.load("model")):
+                counts = tuple(model.info()["classes"].items())
+                labels = {each.label for each in model.predict(photo, 9)}
+                seen |= {counts[0], len(labels)}
+    assert writer.returncode == 0
+    assert seen == {("zero", 30), ("nil", 30), ("香蕉", 24), 3, 4}
 
 
-def test_a_local_folder_is_not_taken_for_a_bucket():
-    with pytest.raises(UserError, match="would be taken for gs://home/run"):
-        absolute("/gs/home/run")
+def test_a_loaded_model_follows_its_folder(shop, teach):
+    model, photos = cljax.load("model"), shop / "test"
+    cljax.load("model").undo().learn(sorted((photos / "zero").iterdir()), "owl")
+    assert model.class_names == ["zero", "香蕉", "owl"]
+    assert {each.label for each in model.audit() if "/test/" in each.path} == {"owl"}
+    before = model.predict(photos)
+    shutil.rmtree("model")
+    assert model.predict(photos) == before
+    other = teach("model", shop / "call2", precision="float32")
+    assert model.predict(photos) == other.predict(photos)
 
 
-def test_a_model_is_kept_until_its_successor_is_read_back(folder, learn, forgetful_disk):
-    before = files(folder)
-    forgetful_disk()
-    with pytest.raises(CljaxError, match="cannot be read back"):
-        learn(folder)
-    assert files(folder) == before
+def test_threads_may_share_a_model(shop):
+    model, results = cljax.load("model"), []
+    work = lambda: results.append(model.predict(shop / "test"))  # noqa: E731
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    assert results == [model.predict(shop / "test")] * 4
 
 
-def test_checkpoints_are_kept_until_their_successor_is_read_back(model, tmp_path, forgetful_disk):
-    saved = checkpoints.Checkpoints(absolute(tmp_path))
-    for _ in range(2):
-        saved.save(model.state, {})
-    saved.wait()
-    forgetful_disk()
-    saved.save(model.state, {})
-    with pytest.raises(CljaxError, match="cannot be read back"):
-        saved.wait()
-    assert saved.numbers() == [1, 2]
+def test_corrections_store_no_copy_and_ten_can_be_undone(shop):
+    model, photos = cljax.load("model"), sorted((shop / "call1/zero").iterdir())
+    stored = "SELECT (SELECT sum(length(data)) FROM arrays), count(*) FROM images"
+    [(size, rows)], states = execute(stored), []
+    for photo in photos[:12]:
+        states.append(model.predict(photos))
+        model.relabel("香蕉", photo)
+    assert execute(stored) == [(pytest.approx(size + 10 * 2 * rows, abs=500), rows)]
+    for state in states[:1:-1]:
+        assert model.undo().predict(photos) == state
+    with pytest.raises(cljax.UserError, match="no earlier version"):
+        model.undo()
 
 
-@pytest.mark.parametrize("began_as_a_run", [False, True])
-def test_states_without_their_manifest_are_left_alone(began_as_a_run, folder, run, learn):
-    if began_as_a_run:
-        shutil.copytree(run, folder, dirs_exist_ok=True)
-    (folder / "model.json").unlink()
-    before = files(folder)
-    for action in (learn, cljax.load):
-        with pytest.raises(UserError, match=r"states/ but no model\.json"):
-            action(folder)
-    assert files(folder) == before
+@pytest.mark.parametrize("before", ["nothing", "undo", "ten changes", "damage", "a killed purge"])
+def test_purging_leaves_no_trace(before, shop, cli):
+    model = cljax.load("model").learn(sorted((shop / "test/zero").iterdir()), "秘密")
+    table = model.store.read()[1]
+    traces = [
+        table.features[-1].tobytes(),
+        table.digests[-1].tobytes(),
+        b"test/zero",
+        "秘密".encode(),
+    ]
+    cli("evaluate", "model", shop / "test")
+    assert all(trace in content("model") for trace in traces)
+    if before == "a killed purge":
+        shutil.copy("model/model.db", "model/.model.db.partial")
+    model.undo() if before == "undo" else model.forget("秘密")
+    for _ in range(5 if before == "ten changes" else 0):
+        model.rename("zero", "nil").rename("nil", "zero")
+    if before == "damage":
+        execute("UPDATE versions SET manifest = x'00' WHERE number < 4")
+        assert "damaged" in cli("undo", "model", code=2).err
+    cli("forget", "model", "--purge")
+    assert not any(trace in content("model") for trace in traces)
+    assert "no earlier version" in cli("undo", "model", code=2).err
+    assert model.predict(shop / "test") == cljax.load(shop / "model").predict(shop / "test")
 
 
-def test_a_first_learn_that_was_cut_off_needs_no_clearing(learn, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(store, "write_json", lambda *_: exit())
-        learn(tmp_path)
-    assert (tmp_path / "states/1/state").exists()
-    assert len(learn(tmp_path).calls) == 1
-    assert os.listdir(tmp_path / "states") == ["1"]
-
-
-def test_a_class_renamed_throughout_keeps_its_score(folder, model, digits, tmp_path):
-    def rename(names, learned):
-        names[names.index("0")] = learned[learned.index("0")] = "10"
-
-    edit(folder, rename)
-    arrays = dict(np.load(digits))
-    for part in ("y_train", "y_test"):
-        arrays[part] = np.where(arrays[part] == 0, 10, arrays[part])
-    np.savez(tmp_path / "renamed.npz", **arrays)
-    renamed = cljax.load(folder).evaluate(tmp_path / "renamed.npz")
-    assert renamed.by_class["10"] == model.evaluate(digits).by_class["0"]
+@pytest.mark.parametrize("kind", ["table", "sums", "patches", "frozen sgd"])
+def test_nothing_is_written_outside_the_folder(kind, tiny_vit, digits, tmp_path, monkeypatch):
+    (outside := tmp_path / "outside").mkdir()
+    monkeypatch.setenv("CLJAX_CACHE_DIR", str(outside))
+    monkeypatch.setattr("tempfile.tempdir", str(outside))
+    fields, config = {"model.pretrained": tiny_vit}, None
+    if kind == "patches":
+        fields = {"model.pretrained": "", "method.filters": 8}
+    if kind == "frozen sgd":
+        config = tiny_config("sgd", digits, fields | {"model.frozen": ("backbone",)})
+    model = cljax.learn(tmp_path / "m", digits, config, overrides=fields, sums_only=kind == "sums")
+    model.evaluate(digits)
+    assert not list(outside.iterdir())
+    assert {path.name for path in (tmp_path / "m").iterdir()} == {".lock", "model.db", "model.json"}
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda names, _: names.__setitem__(0, "zero"), "\"calls\" has '0', which"),
-        (lambda _, learned: learned.append("cat"), "\"calls\" has 'cat', which"),
-        (lambda names, _: names.__setitem__(0, "1"), "'1' twice"),
-        (lambda names, _: names.__setitem__(0, 0), "0 is not text"),
-        (lambda *both: [each.pop() for each in both], "3 names for 4 classes"),
-        (lambda names, _: names.append("cat"), "5 names for 4 classes"),
-        (lambda names, _: names.reverse(), "the order"),
-        (lambda _, learned: learned.pop(), "has changed"),
-    ],
+    ("table", "column"),
+    [("images", "features"), ("images", "path"), ("arrays", "data"), ("versions", "manifest")],
 )
-def test_any_other_edit_of_the_classes_is_named(change, cause, folder):
-    edit(folder, change)
-    with pytest.raises(UserError, match=cause):
-        cljax.load(folder)
+def test_a_flipped_bit_is_reported_and_never_used(table, column, shop):
+    for row, value in execute(f"SELECT rowid, {column} FROM {table}"):
+        flipped = value[:-1] + bytes([value[-1] ^ 1])
+        execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", flipped, row)
+    with pytest.raises(cljax.UserError, match="damaged"):
+        cljax.load("model").rename("zero", "nil")
 
 
-@pytest.mark.parametrize(
-    ("error", "exit_code", "remedy"),
-    [
-        (OSError(errno.EROFS, os.strerror(errno.EROFS)), 2, "Make the folder writable"),
-        (OSError(errno.EACCES, os.strerror(errno.EACCES)), 2, "Make the folder writable"),
-        (ValueError("PERMISSION_DENIED: Error writing"), 2, "Make the folder writable"),
-        (OSError(errno.EISDIR, os.strerror(errno.EISDIR)), 2, "Check the path"),
-        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), 1, "Make room"),
-        (OSError(errno.EIO, os.strerror(errno.EIO)), 1, "Run the same command"),
-    ],
-)
-def test_the_remedy_for_a_failed_write_fits_its_cause(error, exit_code, remedy):
-    failure = write_failure(Path("a"), error)
-    assert failure.exit_code == exit_code and f"whole. {remedy}" in str(failure)
+def test_a_model_that_is_newer_or_has_lost_its_file_is_refused(shop, cli):
+    Path("model/model.db").rename("model.db")
+    for command in (["info", "model"], ["learn", "model", shop / "test"]):
+        assert "damaged or incomplete" in cli(*command, code=2).err
+    Path("model/model.json").write_text(json.dumps({"format_version": 99}))
+    assert "format version 99" in cli("info", "model", code=2).err
+
+
+def test_an_odd_folder_name_and_arrays_in_parts(shop, teach, monkeypatch):
+    monkeypatch.setattr("cljax.learner.database._PART_BYTES", 1000)
+    folder = "birds [2026] ** ? %41 #1 {a} b::c|d"
+    teach(folder, shop / "call1").learn(shop / "call2")
+    np.testing.assert_equal(answers(folder, shop / "test"), answers("model", shop / "test"))

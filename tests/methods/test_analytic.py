@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.special
 from by_hand import SETUP
+from saves import final_state
 from support import tiny_config
 
 import cljax
@@ -84,7 +85,7 @@ def test_patch_features_come_from_the_first_task_and_later_order_does_not_matter
         fields = {"scenario.num_tasks": 3, "scenario.class_order": order}
         results = cljax.train(tiny_config("analytic", digits, fields), tmp_path / name)
         assert results["final_accuracy"] > 80
-        models.append(cljax.load(tmp_path / name).state.memory)
+        models.append(final_state(tmp_path / name).memory)
     first, second = models
     np.testing.assert_array_equal(first["patches"].filters, second["patches"].filters)
     assert not np.any(first["patches"].sample.rows)
@@ -145,7 +146,7 @@ def test_the_projection_comes_from_the_first_task_alone(digits, tmp_path):
     for name, order in [("a", (0, 1, 2)), ("b", (0, 1, 3))]:
         config = tiny_config("analytic", digits, fields | {"scenario.class_order": order})
         assert cljax.train(config, tmp_path / name)["final_accuracy"] > 75
-        memories.append(cljax.load(tmp_path / name).state.memory)
+        memories.append(final_state(tmp_path / name).memory)
     projection = np.asarray(memories[0]["projection"])
     np.testing.assert_array_equal(projection, memories[1]["projection"])
     np.testing.assert_allclose(projection.T @ projection, np.eye(9), atol=1e-5)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from checkpoints import LAYOUTS, SIDE, random_weights, vit_features, write_checkpoint
 from PIL import Image
+from saves import final_state
 from support import leaves, tiny_config
 
 import cljax
@@ -92,7 +93,7 @@ def test_a_model_records_the_commit_and_takes_all_files_from_it(digits, tmp_path
 def test_a_vit_trains_whole_or_through_lora(method, rank, tiny_vit, digits, tmp_path):
     fields = {"model.pretrained": tiny_vit, "model.lora_rank": rank, "model.input_size": 12}
     cljax.train(tiny_config(method, digits, fields), tmp_path)
-    after = leaves(cljax.load(tmp_path).state.params["backbone"])
+    after = leaves(final_state(tmp_path).params["backbone"])
     before = leaves(read_weights(tiny_vit)["params"])
     assert {(after[name] == before[name]).all() for name in before} == {bool(rank)}
     added = [after[name].any() for name in after.keys() - before.keys()]

@@ -17,6 +17,7 @@ from gcsfs.retry import HttpError
 from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import RecordWriter
 
+import cljax
 from cljax import cli
 from cljax.errors import CljaxError, UserError
 from cljax.experiment.checkpoints import Checkpoints
@@ -54,6 +55,13 @@ def while_watching(monkeypatch, action):
 
 def names(folder):
     return sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+
+
+def test_a_model_in_a_bucket_is_taught_corrected_and_purged(folder, digits, tiny_vit):
+    model = cljax.learn(folder, digits, overrides={"model.pretrained": tiny_vit})
+    model.rename("0", "nil").forget("1").undo().forget("2", purge=True)
+    assert cljax.load(folder).info()["classes"] == {"nil": 30, "1": 24, "3": 13}
+    assert names(folder) == ["model.db", "model.json"]
 
 
 def test_a_living_holder_keeps_others_out_until_it_leaves(folder, monkeypatch):

@@ -1,3 +1,5 @@
+import contextlib
+import sqlite3
 import subprocess
 import sys
 
@@ -71,6 +73,16 @@ def test_two_writers_that_are_killed_leave_their_rows_whole():
     rows = FeatureCache().get([b"%d" % number for number in range(5000)])
     assert rows.keys() >= {b"%d" % number for number in range(402)}
     assert all(row.tolist() == [int(key)] * 64 for key, row in rows.items())
+
+
+def test_a_row_with_a_flipped_bit_counts_as_absent():
+    FeatureCache().put({b"a": np.full(8, 1.5), b"b": np.full(8, 2.5)})
+    with contextlib.closing(sqlite3.connect(feature_folder() / "cache.db")) as database:
+        (row,) = database.execute("SELECT value FROM Cache WHERE key = ?", [b"a"]).fetchone()
+        damaged = row[:-1] + bytes([row[-1] ^ 0x40])
+        database.execute("UPDATE Cache SET value = ? WHERE key = ?", [damaged, b"a"])
+        database.commit()
+    assert {k: row[0] for k, row in FeatureCache().get([b"a", b"b"]).items()} == {b"b": 2.5}
 
 
 def test_past_its_limit_the_oldest_rows_leave(monkeypatch):

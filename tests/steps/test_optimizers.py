@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from by_hand import FIRST, SECOND, SETUP, Walk, flat, gradient, plain_loss
-from saves import saved_arrays, signal_after_save
+from saves import final_state, saved_arrays, signal_after_save
 from support import leaves, tiny_config
 
 import cljax
@@ -19,6 +19,7 @@ from cljax.core import Method, Stage
 from cljax.errors import Interrupted
 from cljax.experiment import preparing
 from cljax.experiment.methods import build_optimizer
+from cljax.learner.network import Network
 from cljax.methods import oewc, owm, sgd, si, tarc, with_weight_average
 from cljax.models.mlp import MLP
 from cljax.testing import digit_tasks
@@ -169,7 +170,8 @@ def test_frozen_weights_are_written_once_and_the_method_is_built_once(
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert files(moved / "checkpoints" / "frozen") == written != {}
     assert {name.split(".")[2] for name in saved_arrays(moved) if "backbone" in name} == {"dense1"}
-    start, model = cljax.load(tmp_path / "start"), cljax.load(moved)
-    chex.assert_trees_all_equal(*(m.state.params["backbone"]["dense0"] for m in (start, model)))
-    kept = preparing.load_state(moved / "tasks" / "2", model.programs.abstract_state)[0]
-    chex.assert_trees_all_equal(kept, model.state)
+    start, end = final_state(tmp_path / "start"), final_state(moved)
+    chex.assert_trees_all_equal(*(state.params["backbone"]["dense0"] for state in (start, end)))
+    programs = Network.of(cljax.load(moved).store.version()).programs
+    kept = preparing.load_state(moved / "tasks" / "2", programs.abstract_state)[0]
+    chex.assert_trees_all_equal(kept, end)

@@ -1,10 +1,13 @@
-"""Accuracy by class and by learn call, from one confusion matrix."""
+"""The result of an evaluation: accuracies, their interval, and the calibration."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+_BINS = 15
+_Z = 1.96  # for an interval of 95%
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +16,19 @@ class Score:
 
     images: int
     accuracy: float | None
+
+    @classmethod
+    def of(cls, is_right: np.ndarray) -> "Score":
+        return cls(len(is_right), float(100 * is_right.mean()) if len(is_right) else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unknown:
+    """The percentages of images of known and of other classes that `--unknown` gives a label."""
+
+    threshold: float
+    known_kept: float | None
+    others_kept: float | None
 
 
 class Mistake(NamedTuple):
@@ -43,11 +59,18 @@ class Effect(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Images of `unknown_classes`, which the model has not learned, are in no figure.
+    """Scores, in percent, on the images that are new to the model and of a class that it knows.
 
     Attributes:
+      interval: Wilson's 95% interval for the accuracy, if the images are independent.
+      confidence: the mean confidence, which for a calibrated model is near the accuracy.
+      calibration_error: the mean gap between the two, over 15 bins of confidence.
       by_call: for each learn call, the score on the classes that it brought images of.
       confusion: [K, K] counts, with true classes as rows, in the order of `by_class`.
+      unknown_classes: those that the model has not learned. They have `unknown_images`.
+      unknown: what `--unknown` keeps, if the model has a threshold.
+      learned: the score on the images that the model has learned, which are set apart.
+      is_on_learned: whether there were no others, so that all figures are of those.
       scored: which images were scored: a folder, a file or a part of one.
       mistakes: the most confident first.
       effects: of each learn call but the first.
@@ -55,10 +78,17 @@ class Evaluation:
 
     images: int
     accuracy: float
+    interval: tuple[float, float]
+    confidence: float
+    calibration_error: float
     by_class: dict[str, Score]
     by_call: list[Score]
     confusion: np.ndarray
-    unknown_classes: list[str]
+    unknown_classes: list[str] = dataclasses.field(default_factory=list)
+    unknown_images: int = 0
+    unknown: Unknown | None = None
+    learned: Score = Score(0, None)
+    is_on_learned: bool = False
     scored: str = ""
     mistakes: Sequence[Mistake] = dataclasses.field(default=(), repr=False)
     effects: Sequence[Effect] = ()
@@ -73,10 +103,9 @@ class Evaluation:
 def evaluate_predictions(
     truth: np.ndarray,
     predicted: np.ndarray,
+    confidences: np.ndarray,
     class_names: Sequence[str],
     classes_by_call: Sequence[Sequence[str]],
-    unknown_classes: Sequence[str] = (),
-    scored: str = "",
 ) -> Evaluation:
     confusion = np.zeros((len(class_names),) * 2, int)
     np.add.at(confusion, (truth, predicted), 1)
@@ -87,12 +116,20 @@ def evaluate_predictions(
         images = int(confusion[rows].sum())
         return Score(images, float(100 * confusion[rows, rows].sum() / images) if images else None)
 
+    count, is_right = len(truth), truth == predicted
+    right = int(is_right.sum())
+    centre = (right + _Z**2 / 2) / (count + _Z**2)
+    radius = _Z * (right * (count - right) / count + _Z**2 / 4) ** 0.5 / (count + _Z**2)
+    gaps = np.bincount(
+        (_BINS * confidences).astype(int).clip(max=_BINS - 1), is_right - confidences
+    )
     return Evaluation(
-        len(truth),
-        float(100 * np.mean(truth == predicted)),
+        count,
+        100 * right / count,
+        (100 * max(centre - radius, 0), 100 * min(centre + radius, 1)),
+        float(100 * confidences.mean()),
+        float(100 * np.abs(gaps).sum() / count),
         {name: score([name]) for name in class_names},
         [score(names) for names in classes_by_call],
         confusion,
-        list(unknown_classes),
-        scored,
     )

@@ -1,0 +1,15 @@
+"""Whether there is an accelerator, found out without importing JAX where that is possible."""
+
+import importlib.util
+
+
+def has_accelerator_plugin() -> bool:
+    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
+def has_accelerator() -> bool:
+    if not has_accelerator_plugin():
+        return False
+    import jax
+
+    return jax.default_backend() != "cpu"

@@ -1,0 +1,32 @@
+"""Runs graphs with ONNX Runtime. This module needs neither JAX nor the package `onnx`."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+
+def open_session(model: bytes) -> Any:
+    """Returns a session that computes on the calling thread alone."""
+    # ONNX Runtime would otherwise report its use to Microsoft. It reads this when it is loaded.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def run_each(session: Any, images: Iterable[np.ndarray]) -> np.ndarray:
+    """Returns the outputs [N, D] of a graph that takes one image [1, H, W, C].
+
+    Each core takes whole images. So no core waits for another within a layer, and no image's
+    result depends on another image.
+    """
+    name = session.get_inputs()[0].name
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        outputs = threads.map(lambda image: session.run(None, {name: image[None]})[0], images)
+        return np.concatenate(list(outputs))

@@ -1,0 +1,177 @@
+"""A model's versions and images in SQLite.
+
+A version's manifest is compressed JSON. It names its arrays by their hashes, so versions share
+them. The rows of `images` never change: one of a version's arrays has its label for each, or −1.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from cljax.config import resolve
+from cljax.data.tasks import DataSpec
+from cljax.io.storage import is_remote, write_bytes
+from cljax.learner.version import Arrays, Call, Table, Version
+
+_SCHEMA = """
+PRAGMA page_size = 16384;
+PRAGMA auto_vacuum = FULL;
+CREATE TABLE versions (number INTEGER PRIMARY KEY, change TEXT, manifest BLOB);
+CREATE TABLE arrays (hash TEXT, start INTEGER, data BLOB, PRIMARY KEY (hash, start));
+CREATE TABLE images (
+    id INTEGER PRIMARY KEY, call INTEGER, digest BLOB, path BLOB, features BLOB, checksum INTEGER
+);
+"""
+_PART_BYTES = 2**26  # SQLite takes no value of more than a gigabyte
+_WAIT_SECONDS = 600  # for the transaction of another process to end
+
+
+@contextlib.contextmanager
+def transaction(file: epath.Path, mode: str = "read") -> Iterator[Connection]:
+    """`mode` is `read`, `write` or `create`. In a bucket, the whole file passes through memory."""
+    access = "rwc" if mode == "create" else "rw"  # a reader too may have to roll a change back
+    uri = ":memory:" if is_remote(file) else f"{Path(file).as_uri()}?mode={access}"
+    database = sqlite3.connect(uri, timeout=_WAIT_SECONDS, uri=True, isolation_level=None)
+    with contextlib.closing(database):
+        if mode == "create":
+            database.executescript(_SCHEMA)
+        elif is_remote(file):
+            database.deserialize(file.read_bytes())
+        database.execute("PRAGMA secure_delete = ON")
+        database.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+        yield database
+        database.execute("COMMIT")
+        if is_remote(file) and mode != "read":
+            write_bytes(file, database.serialize())
+
+
+def replace_file(file: epath.Path, history: Iterable[tuple[Version, Table]]) -> None:
+    """Puts a new database in the file's place, so that no byte of anything else remains."""
+    partial = file if is_remote(file) else file.with_name(f".{file.name}.partial")
+    with transaction(partial, "create") as database:
+        for version, table in history:
+            add_version(database, version, table, {})
+    if not is_remote(file):
+        os.replace(partial, file)
+
+
+def list_versions(database: Connection) -> list[tuple[int, str, bytes]]:
+    """Returns each version's number, change and manifest, the latest first."""
+    return database.execute("SELECT * FROM versions ORDER BY number DESC").fetchall()
+
+
+def read_version(
+    database: Connection, manifest: bytes, is_latest: bool, known: Arrays
+) -> tuple[Version, Arrays]:
+    """Also returns the version's arrays by their hashes. Those in `known` are not read again."""
+    fields, arrays = _parse(manifest, is_latest), Arrays()
+    groups: dict[str, Arrays] = {}
+    for group, name, key, dtype, shape in fields["arrays"]:
+        arrays[key] = known[key] if key in known else _read_array(database, key, dtype, shape)
+        groups.setdefault(group, {})[name] = arrays[key]
+    fields |= {"config": resolve(fields["config"]), "spec": DataSpec.from_json(fields["spec"])}
+    fields |= {"calls": [Call(**call) for call in fields["calls"]], "arrays": groups}
+    return Version(**fields), arrays
+
+
+def read_table(database: Connection, version: Version) -> Table:
+    labels, like = version.arrays["table"]["labels"], version.arrays["table"]["like"]
+    ids = np.flatnonzero(labels >= 0)
+    wanted, calls, digests, paths, features = set(ids.tolist()), [], [], [], bytearray()
+    for row_id, *cells, checksum in database.execute("SELECT * FROM images ORDER BY id"):
+        if row_id in wanted and _checksum(*cells) == checksum:
+            calls.append(cells[0])
+            digests.append(cells[1])
+            paths.append(os.fsdecode(cells[2]))
+            features += cells[3]
+    if len(calls) != len(ids):
+        raise ValueError(f"{len(ids) - len(calls)} images are missing or fail their checksum")
+    matrix = np.frombuffer(features, like.dtype).reshape(len(ids), like.shape[1])
+    table = Table.bare(digests, labels[ids], calls)
+    return table.replace(ids=ids, paths=np.array(paths, object), features=matrix)
+
+
+def add_version(database: Connection, version: Version, table: Table, known: Arrays) -> None:
+    """`known` has arrays that are in the database already, by their hashes."""
+    present, ids = _image_ids(database), table.ids.copy()
+    ids[ids < 0] = max(present.max(initial=-1), ids.max(initial=-1)) + 1 + np.arange(sum(ids < 0))
+    for row in np.flatnonzero(~np.isin(ids, present)):
+        path, features = os.fsencode(table.paths[row]), table.features[row].tobytes()
+        cells = int(table.calls[row]), table.digests[row].tobytes(), path, features
+        values = int(ids[row]), *cells, _checksum(*cells)
+        database.execute("INSERT INTO images VALUES (?, ?, ?, ?, ?, ?)", values)
+    labels = np.full(ids.max(initial=-1) + 1, -1, np.int16)
+    labels[ids] = table.labels
+    groups = version.arrays | {"table": {"labels": labels, "like": table.features[:0]}}
+    keys, index = {id(array): key for key, array in known.items()}, []
+    for group, arrays in groups.items():
+        for name, array in arrays.items():
+            key = keys.get(id(array)) or _add_array(database, array)
+            index.append((group, name, key, array.dtype.str, array.shape))
+    fields = vars(version) | {"config": version.config.to_dict(), "arrays": index, "undo": ()}
+    manifest = zlib.compress(json.dumps(fields, default=dataclasses.asdict).encode())
+    database.execute("INSERT INTO versions VALUES (NULL, ?, ?)", [version.change, manifest])
+
+
+def delete_unused(database: Connection, dropped: Iterable[int]) -> None:
+    """Deletes the versions with these numbers, and then all that no other version uses."""
+    database.executemany("DELETE FROM versions WHERE number = ?", zip(dropped))
+    keys, ids = set(), []
+    for age, (_, _, manifest) in enumerate(list_versions(database)):
+        with contextlib.suppress(zlib.error, ValueError):  # `undo` reports a damaged version
+            for group, name, key, dtype, shape in _parse(manifest, age == 0)["arrays"]:
+                keys.add(key)
+                if (group, name) == ("table", "labels"):
+                    ids.append(np.flatnonzero(_read_array(database, key, dtype, shape) >= 0))
+    stored = {key for (key,) in database.execute("SELECT hash FROM arrays")}
+    database.executemany("DELETE FROM arrays WHERE hash = ?", zip(stored - keys))
+    present = _image_ids(database)
+    unused = present[~np.isin(present, np.concatenate(ids))]
+    database.executemany("DELETE FROM images WHERE id = ?", zip(unused.tolist()))
+
+
+def _parse(manifest: bytes, is_latest: bool) -> dict[str, Any]:
+    """Only the latest version keeps its head. `undo` fits that of an earlier one again."""
+    fields = json.loads(zlib.decompress(manifest))
+    return fields | {"arrays": [x for x in fields["arrays"] if is_latest or x[0] != "head"]}
+
+
+def _image_ids(database: Connection) -> np.ndarray:
+    return np.array([row_id for (row_id,) in database.execute("SELECT id FROM images")], np.int64)
+
+
+def _checksum(call: int, digest: bytes, path: bytes, features: bytes) -> int:
+    return zlib.crc32(features, zlib.crc32(digest + path, call))
+
+
+def _hash(array: np.ndarray) -> str:
+    digest = hashlib.sha256(repr((array.dtype.str, array.shape)).encode())
+    digest.update(array.ravel().view(np.uint8).data)
+    return digest.hexdigest()[:32]
+
+
+def _add_array(database: Connection, array: np.ndarray) -> str:
+    key, data = _hash(array), array.ravel().view(np.uint8).data
+    for start in range(0, len(data), _PART_BYTES):
+        values = key, start, data[start : start + _PART_BYTES]
+        database.execute("INSERT OR REPLACE INTO arrays VALUES (?, ?, ?)", values)
+    return key
+
+
+def _read_array(database: Connection, key: str, dtype: str, shape: list[int]) -> np.ndarray:
+    parts = database.execute("SELECT data FROM arrays WHERE hash = ? ORDER BY start", [key])
+    array = np.frombuffer(b"".join(data for (data,) in parts), dtype).reshape(shape)
+    if _hash(array) != key:
+        raise ValueError("an array's checksum does not match")
+    return array

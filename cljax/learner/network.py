@@ -1,0 +1,193 @@
+"""The part of a model that needs JAX: a method's network, its training, and its graph."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+import onnx
+from flax.traverse_util import flatten_dict, unflatten_dict
+from ml_collections import ConfigDict
+
+from cljax.backends.plugins import has_accelerator
+from cljax.core import State, path_name, unchanged
+from cljax.data.dataset import load_unlabelled
+from cljax.data.examples import Examples
+from cljax.data.tasks import DataSpec, Task
+from cljax.errors import UserError
+from cljax.experiment.dropped import warn_of_unstored_classes
+from cljax.experiment.logs import progress_bar, show_chunk
+from cljax.experiment.preparing import cached_programs, make_programs, options_of
+from cljax.experiment.states import finite_copy
+from cljax.graphs.builder import as_model
+from cljax.graphs.int8 import faithful_int8
+from cljax.graphs.tracing import trace
+from cljax.learner.settings import has_graph
+from cljax.learner.version import Arrays, Version
+from cljax.methods.averaging import averaged
+from cljax.models.pretrained import read_weights
+from cljax.steps.closed_form import HEAD, ClosedForm
+from cljax.steps.features import features_of
+from cljax.training.devices import to_devices, to_host
+from cljax.training.encoding import MemoryCache, steady_batch_size
+from cljax.training.loop import Loop, Position
+from cljax.training.programs import Programs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Network:
+    """A method with its state. One compiled program serves any number of images."""
+
+    programs: Programs
+    state: State
+    batch_size: int
+
+    @classmethod
+    def of(cls, version: Version) -> Self:
+        programs = make_programs(version.config, version.spec)
+        if "graph" in version.arrays:  # a float32 graph holds the weights under their names
+            graph = onnx.load_from_string(version.arrays["graph"]["onnx"].tobytes()).graph
+            named = (tensor for tensor in graph.initializer if "." in tensor.name)
+            state = _backbone_state({each.name: onnx.numpy_helper.to_array(each) for each in named})
+        else:
+            arrays = version.arrays["state"]
+            like = programs.abstract_state(int(arrays.get("task", 0)))
+            state = _restored(like if version.kind == "trained" else _without_head(like), arrays)
+        batch_size = steady_batch_size(programs.method.setup, version.config.run.eval_batch_size)
+        return cls(programs, to_devices(state, programs.mesh), batch_size)
+
+    def logits(self, images: np.ndarray) -> np.ndarray:
+        """Maps uint8 [N, H, W, C] to [N, learned classes]."""
+        logits = self._over("predict", self.programs.method.logits, images)
+        return logits[:, to_host(self.state.seen_classes)]
+
+    def features(self, images: np.ndarray) -> np.ndarray:
+        method = self.programs.method
+        if isinstance(method, ClosedForm):
+            with jax.default_matmul_precision("highest"):  # so that a GPU gives a CPU's features
+                return self._over("embed", method.features, images)
+        if "backbone" not in self.state.params:
+            raise UserError("The model's method has no backbone to embed with.")
+        return self._over("embed", lambda s, x: features_of(method.setup, averaged(s), x), images)
+
+    def _over(self, name: str, function: Callable[..., Any], images: np.ndarray) -> np.ndarray:
+        examples = Examples.from_arrays(images, np.zeros(len(images)))
+        return self.programs.over(name, function, self.state, examples, self.batch_size)
+
+
+def _restored(like: State, arrays: Arrays) -> State:
+    """Empty arrays are not stored, and bfloat16 ones as plain bytes."""
+
+    def leaf(path: Any, shape: jax.ShapeDtypeStruct) -> np.ndarray:
+        array = arrays[path_name(path)] if shape.size else np.zeros(shape.shape, shape.dtype)
+        return array.view(shape.dtype)
+
+    return jax.tree.map_with_path(leaf, like)
+
+
+def _without_head(state: State) -> State:
+    """Returns what a closed-form method's features depend on."""
+    memory = {name: value for name, value in state.memory.items() if name not in HEAD}
+    return State(state.params, state.batch_stats, {}, memory, None, None, None)  # type: ignore[arg-type]
+
+
+def _backbone_state(weights: Arrays) -> State:
+    tree = unflatten_dict(weights, sep=".")
+    return State(tree["params"], tree.get("batch_stats", {}), {}, {}, None, None, None)  # type: ignore[arg-type]
+
+
+def closed_form_version(
+    config: ConfigDict, spec: DataSpec, method: ClosedForm, state: State, precision: str
+) -> Version:
+    """Returns a model with no image yet, whose encoder computes the method's features."""
+    weights, digest = finite_copy(_without_head(state)), hashlib.sha256()
+    for array in weights.values():
+        digest.update(array.tobytes())
+    # Exact corrections need features in which no label has had a say.
+    is_fixed = not jax.tree.leaves(method.setup.trained(state.params))
+    version = Version(config, spec, "table" if is_fixed else "sums", fingerprint=digest.hexdigest())
+    size = method.held_out_per_class
+    version = version.replace(heads=method.heads, ridges=method.ridges, sample_size=size)
+    if not has_graph(config):
+        return version.replace(precision=config.model.dtype).with_arrays(state=weights)
+
+    def encode(view: jax.Array, weights: Arrays = weights) -> jax.Array:
+        return method.features(_backbone_state(weights), view)
+
+    example = np.zeros((1, *spec.image_shape), np.uint8)
+    if precision == "int8" and (graph := faithful_int8(trace("view", encode, example))):
+        version = version.replace(precision="int8")
+    else:
+        graph = trace("view", encode, example, weights)
+    if version.precision != precision:
+        logger.info("In int8 this backbone gives other features, so the model keeps float32.")
+    data = np.frombuffer(as_model(graph).SerializeToString(), np.uint8)
+    return version.with_arrays(graph={"onnx": data})
+
+
+def pretrained_version(config: ConfigDict, spec: DataSpec, precision: str | None) -> Version:
+    """Returns a new analytic model on a pretrained backbone. It compiles no network."""
+    if is_vit := "patch_size" in spec.pretrained_options:
+        options = spec.pretrained_options | {"pools_patches": True}
+        spec = dataclasses.replace(spec, pretrained_options=options)
+    elif precision == "int8":
+        raise UserError("int8 is for vision transformers, and not for a ResNet. Drop --precision.")
+    precision = precision or ("int8" if is_vit and not has_accelerator() else "float32")
+    programs = make_programs(config, spec)
+    programs.check_pretraining()
+    assert isinstance(programs.method, ClosedForm)
+    weights = read_weights(config.model.pretrained, spec.pretrained_revision)
+    parts = {part: {"backbone": tree} for part, tree in weights.items() if part != "head"}
+    state = _backbone_state(flatten_dict(parts, sep="."))
+    return closed_form_version(config, spec, programs.method, state, precision)
+
+
+def first_version(config: ConfigDict, spec: DataSpec, task: Task) -> Version:
+    """Returns any other new model. A closed-form method fits its features to the task."""
+    programs = make_programs(config, spec)
+    method, state = programs.method, programs.init()
+    if not isinstance(method, ClosedForm):
+        version = Version(config, spec, "trained", precision=config.model.dtype)
+        return version.with_arrays(state=finite_copy(state))
+    if method.first_stages:
+        fitting = method.replace(stages=lambda task: method.first_stages, end_task=unchanged)
+        state = _train(Programs(fitting, programs.mesh, config.seed), config, task, state, 0)
+    return closed_form_version(config, spec, method, state, "float32")
+
+
+def trained_further(version: Version, settings: ConfigDict, task: Task) -> Version:
+    """Trains on the task. The version's spec has the new classes, and its state does not yet."""
+    spec, arrays = version.spec, version.arrays["state"]
+    programs = cached_programs(settings, spec, MemoryCache())
+    like = programs.abstract_state(int(arrays["task"]))
+    state = to_devices(jax.tree.map(_resized, _restored(like, arrays), like), programs.mesh)
+    source = settings.data.unlabelled_source, spec.image_format, settings.run.resident_mb
+    task = dataclasses.replace(task, unlabelled=load_unlabelled(*source)[0])
+    state = _train(programs, settings, task, state, len(version.calls))
+    warn_of_unstored_classes(state, spec.class_names)
+    return version.with_arrays(state=finite_copy(state))
+
+
+def _resized(array: np.ndarray, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """Pads an axis over classes with zeros, or cuts a class's share of a fixed memory.
+
+    A new output then starts at zero on old images, where random weights would compete with old
+    classes in ways that methods without replay cannot correct.
+    """
+    resized = np.zeros(like.shape, like.dtype)
+    shared = tuple(slice(min(sizes)) for sizes in zip(array.shape, like.shape, strict=True))
+    resized[shared] = array[shared]
+    return resized
+
+
+def _train(programs: Programs, settings: ConfigDict, task: Task, state: State, index: int) -> State:
+    loop = Loop(programs, options_of(settings), [task], state)
+    with progress_bar(sum(schedule.steps for schedule in loop.schedules(task, index))) as bar:
+        for chunk in loop.learn(task, Position(task=index)):
+            show_chunk(bar, chunk)
+    return loop.state
