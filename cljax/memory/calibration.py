@@ -46,7 +46,7 @@ class Calibration(NamedTuple):
         """Returns the weights [D, K] and biases [K] of the logits."""
         weights, biases = _solve(sums, self.solver, self.ridge)
         biases += self.size_correction(sums, weights)
-        # The only image of a class is never held out, so the fitted scale holds for some pairs only.
+        # A class of one image is never held out, so the fitted scale holds for some pairs only.
         share_of_pairs = np.mean(sums.counts > 1) ** 2
         scale = _scale(share_of_pairs * self.log_scale, len(biases))
         return scale * weights, scale * biases
