@@ -45,8 +45,9 @@ def accuracy(root: Path, model: Model, scratch: Path) -> None:
         result = each.evaluate(test, truths)
         assert result.unknown
         print(
-            f"{each.info()['precision']}: {result.accuracy:.2f}% of {result.images}, mean confidence "
-            f"{result.confidence:.1f}%, calibration error {result.calibration_error:.2f}%, "
+            f"{each.info()['precision']}: {result.accuracy:.2f}% of {result.images}, "
+            f"mean confidence {result.confidence:.1f}%, "
+            f"calibration error {result.calibration_error:.2f}%, "
             f"--unknown keeps {result.unknown.known_kept:.1f}%"
         )
     peers = [

@@ -39,7 +39,6 @@ class Decoded:
       labels: the class name of each image.
       class_names: those that occur, in the source's order or else in natural order.
       digests: uint64 [N], a hash of each image's pixels and label.
-      origins: where each came from.
     """
 
     pixels: Path
@@ -47,7 +46,6 @@ class Decoded:
     labels: Sequence[str]
     class_names: Sequence[str]
     digests: np.ndarray
-    origins: Sequence[str] = ()
 
     def load(self) -> np.ndarray:
         return np.fromfile(self.pixels, np.uint8).reshape(-1, *self.image_format.shape)
@@ -106,9 +104,7 @@ def _open_entry(folder: Path, wanted: ImageFormat) -> Decoded:
         logger.warning("%s Skipped.", message)
     tell_measured_range(wanted, image_format)
     digests = np.load(folder / "digests.npy")
-    return Decoded(
-        pixels, image_format, index["labels"], index["class_names"], digests, index["origins"]
-    )
+    return Decoded(pixels, image_format, index["labels"], index["class_names"], digests)
 
 
 def tell_measured_range(wanted: ImageFormat, chosen: ImageFormat) -> None:
@@ -131,7 +127,7 @@ def check_headers(items: Iterable[Item]) -> None:
 
 
 def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folder: Path) -> None:
-    labels, origins, digests, skipped = [], [], bytearray(), list[str]()
+    labels, digests, skipped = [], bytearray(), list[str]()
     if not skip_unreadable:
         check_headers(items_of(split))
     image_format = choose_format(items_of(split), wanted)
@@ -141,7 +137,6 @@ def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folde
             data = pixels.tobytes()
             file.write(data)
             labels.append(item.label)
-            origins.append(item.origin)
             digests += hashlib.sha256(data + os.fsencode(item.label)).digest()[:8]
     present = set(labels)
     if not present:
@@ -154,7 +149,6 @@ def _write_entry(split: Split, wanted: ImageFormat, skip_unreadable: bool, folde
     index = {
         "format": dataclasses.asdict(image_format),
         "labels": labels,
-        "origins": origins,
         "class_names": class_names,
         "skipped": skipped,
     }

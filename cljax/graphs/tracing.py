@@ -98,7 +98,7 @@ def _convert(graph: GraphBuilder, program: ClosedJaxpr, inputs: Sequence[Operand
 
     def read(variable: Any) -> Operand:
         if isinstance(variable, Literal):
-            return np.asarray(variable.val, variable.aval.dtype)
+            return np.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
         return values[variable]
 
     for equation in jaxpr.eqns:

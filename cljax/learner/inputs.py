@@ -20,15 +20,14 @@ from cljax.data.readers.folders import find_images
 from cljax.data.readers.npz import as_pixels, channels_last
 from cljax.data.readers.options import ReadOptions
 from cljax.data.sources import open_source, reading
+from cljax.data.spool import Batch
 from cljax.data.tasks import DataSpec
 from cljax.data.tones import usual_white
 from cljax.errors import UserError
 
 # One image or folder, an array [N, H, W(, C)], or any number of images of any sizes.
 Images = Any
-# Some images, and the decoded pixels of each.
-Batch = tuple[Sequence[Item], Sequence[np.ndarray]]
-IMAGES_AT_ONCE = 128
+_IMAGES_AT_ONCE = 128
 
 logger = logging.getLogger(__name__)
 
@@ -161,7 +160,7 @@ def decoded_batches(
     skipped: list[str] = []
     remaining = decode_all(items, wanted, skipped if skip_unreadable else None)
     with tqdm(total=count, unit=" images", leave=False, disable=None, delay=1) as bar:
-        while batch := list(itertools.islice(remaining, IMAGES_AT_ONCE)):
+        while batch := list(itertools.islice(remaining, _IMAGES_AT_ONCE)):
             yield [item for item, _ in batch], [pixels for _, pixels in batch]
             bar.update(len(batch))
     for message in skipped:

@@ -3,23 +3,23 @@
 import contextlib
 import dataclasses
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from cljax.data.cache import check_headers, items_of, tell_measured_range
-from cljax.data.examples import Examples
 from cljax.data.images import ImageFormat, choose_format, pixel_digest
 from cljax.data.readers import Split, check_class_count, natural_order
 from cljax.data.readers.names import warn_of_twins
-from cljax.data.tasks import DataSpec, Task
+from cljax.data.spool import Batch, Spool
+from cljax.data.tasks import DataSpec
 from cljax.errors import UserError
 from cljax.io.storage import is_remote, write_failure
-from cljax.learner import inputs, migration
+from cljax.learner import migration
 from cljax.learner.classifier import Encoder, with_summed_rows
+from cljax.learner.inputs import decoded_batches
 from cljax.learner.repeats import unlearned_rows
 from cljax.learner.settings import check_precision, has_graph
 from cljax.learner.version import Call, Table, Version
@@ -40,68 +40,29 @@ class Request:
     precision: str | None
 
 
-class _Spool:
-    """Keeps decoded images for training in a file with no name, which no kill can leave behind."""
-
-    def __init__(self, file: IO[bytes], batches: Iterable[inputs.Batch], shape: Any) -> None:
-        self._file, self._shape, self._items, self._starts = file, shape, [], [0]
-        for items, images in batches:
-            self._items += [item._replace(content=b"") for item in items]
-            for image in images:
-                file.write(image.tobytes())
-                self._starts.append(self._starts[-1] + len(image) // shape[0])
-        file.flush()
-
-    def _views(self) -> np.ndarray:
-        """Maps the file anew, so that memory does not grow with what was read before."""
-        return np.memmap(self._file, np.uint8, "r", shape=(self._starts[-1], *self._shape))
-
-    def __iter__(self) -> Iterator[inputs.Batch]:
-        for first in range(0, len(self._items), inputs.IMAGES_AT_ONCE):
-            starts = self._starts[first : first + inputs.IMAGES_AT_ONCE + 1]
-            images = np.split(self._views()[: starts[-1]], starts[:-1])[1:]
-            yield self._items[first : first + len(images)], list(map(np.concatenate, images))
-
-    def task(self, labels: dict[str, int], rows: np.ndarray | None = None) -> Task:
-        """Returns the images in `rows`, or all, each by its first view."""
-        starts = np.array(self._starts)
-        own = np.array([labels[item.label] for item in self._items], np.int32)
-        ids = np.arange(len(self._items), dtype=np.int32)
-        examples = Examples(
-            lambda rows: np.array(self._views()[starts[rows]]), own, ids, self._shape
-        )
-        examples = examples if rows is None else examples.select(rows)
-        return Task(examples, examples, tuple(np.unique(examples.labels).tolist()))
-
-
 def learn(
     before: Version | None, table: Table, request: Request, encoder: Encoder | None, folder: Any
 ) -> tuple[Version, Table]:
     """Returns the next version, with no head yet. A new model has no `before` and `encoder`."""
-    split, settings = request.split, request.settings
+    split = request.split
     if request.sums_only and before and before.kind == "table":
         raise UserError("This model keeps its images' features. --sums-only is for a new one.")
-    check_precision(before, request.precision)
+    check_precision(before, request.settings, request.precision)
+    names, labels, count = _classes(before, split)
     if not request.skip_unreadable:
         check_headers(items_of(split))
-    names, labels, count = _classes(before, split)
     image_format, value_range = _choose_format(before, request)
-    batches: Any = inputs.decoded_batches(
-        items_of(split), image_format, request.skip_unreadable, count
-    )
+    batches: Any = _readable_batches(request, image_format, count)
+    may_train = before.kind == "trained" if before else not has_graph(request.settings)
     with contextlib.ExitStack() as stack:
-        if before.kind == "trained" if before else not has_graph(settings):
+        if may_train:  # which reads the images more than once
             try:
-                file = tempfile.TemporaryFile(dir=None if is_remote(folder) else folder)  # noqa: SIM115
-                batches = _Spool(stack.enter_context(file), batches, image_format.shape)
+                batches = Spool(batches, image_format.shape, None if is_remote(folder) else folder)
             except OSError as error:
                 raise write_failure(folder, error) from error
+            stack.callback(batches.close)
         version = before or _new_model(request, names, labels, image_format, batches)
         new, older_labels = _new_rows(version, table, encoder or Encoder(version), batches, labels)
-        if not len(new):
-            raise UserError(
-                f"{split.name} holds no readable image. Check that it is the right one."
-            )
         rows = np.arange(len(new))
         if not request.again:
             relabels_in = folder if version.kind == "table" else None
@@ -112,26 +73,33 @@ def learn(
                 "unchanged. To count them twice, add --again."
             )
         # A new class of which every image was left out does not come into being.
-        known = len(before.spec.class_names) if before else 0
-        kept = np.union1d(np.arange(known), new.labels[rows])
-        new, names = new.select(rows), [names[label] for label in kept]
-        new = new.replace(labels=np.searchsorted(kept, new.labels))
-        version = version.with_spec(class_names=tuple(names), has_boundaries=True)
+        known = np.arange(len(before.spec.class_names) if before else 0)
+        kept = np.union1d(known, new.labels[rows])
+        new = new.replace(labels=np.searchsorted(kept, new.labels)).select(rows)
+        version = version.with_spec(class_names=tuple(names[k] for k in kept), has_boundaries=True)
         if version.kind == "trained":
             from cljax.learner.network import trained_further
 
-            labels = {name: int(np.searchsorted(kept, label)) for name, label in labels.items()}
-            version = trained_further(version, settings, batches.task(labels, rows))
+            examples = batches.examples(labels).select(rows)
+            examples = dataclasses.replace(examples, labels=new.labels.astype(np.int32))
+            version = trained_further(version, request.settings, examples)
     if version.kind == "sums":
-        version = with_summed_rows(version, np.arange(known), new)
+        version = with_summed_rows(version, known, new)
     if version.kind != "table":
         new = Table.bare(new.digests, new.labels, new.calls)
-    call = Call(request.source, [names[k] for k in np.unique(new.labels)], len(new), value_range)
-    version = version.replace(
-        calls=[*version.calls, call], change=f"learn call {len(version.calls) + 1}"
-    )
-    version = version.with_spec(value_range=version.spec.value_range or value_range)
-    return version.without_head(), table.joined(new)
+    classes = [version.spec.class_names[label] for label in np.unique(new.labels)]
+    calls = [*version.calls, Call(request.source, classes, len(new), value_range)]
+    version = version.replace(calls=calls, change=f"learn call {len(calls)}").without_head()
+    return version.with_spec(value_range=version.spec.value_range or value_range), table.joined(new)
+
+
+def _readable_batches(request: Request, image_format: ImageFormat, count: int) -> Iterator[Batch]:
+    split, is_empty = request.split, True
+    for batch in decoded_batches(items_of(split), image_format, request.skip_unreadable, count):
+        is_empty = False
+        yield batch
+    if is_empty:
+        raise UserError(f"{split.name} holds no readable image. Check that it is the right one.")
 
 
 def _classes(before: Version | None, split: Split) -> tuple[list[str], dict[str, int], int]:
@@ -167,35 +135,25 @@ def _choose_format(
 
 
 def _new_model(
-    request: Request, names: Sequence[str], labels: dict[str, int], form: ImageFormat, spool: _Spool
+    request: Request, names: Sequence[str], labels: dict[str, int], form: ImageFormat, spool: Spool
 ) -> Version:
-    from cljax.experiment.preparing import make_spec, with_card
+    """`spool` is read only for a model with no graph."""
     from cljax.learner import network
 
-    config = request.settings
-    if has_graph(config):
-        spec = with_card(config, DataSpec(form.shape, tuple(names)).decoded_as(form))
-        version = network.pretrained_version(config, spec, request.precision)
-    elif request.precision not in (None, config.model.dtype):
-        raise UserError(
-            f"This method and network compute in {config.model.dtype}. Drop --precision."
-        )
-    elif not len((task := spool.task(labels)).train):
-        raise UserError(
-            f"{request.split.name} holds no readable image. Check that it is the right one."
-        )
+    spec = DataSpec(form.shape, tuple(names)).decoded_as(form)
+    if has_graph(request.settings):
+        version = network.pretrained_version(request.settings, spec, request.precision)
     else:
-        version = network.first_version(config, make_spec(config, task, names, form), task)
-    return (
-        version.replace(kind="sums") if request.sums_only and version.kind == "table" else version
-    )
+        version = network.first_version(request.settings, spec, spool.examples(labels))
+    is_summed = request.sums_only and version.kind == "table"
+    return version.replace(kind="sums") if is_summed else version
 
 
 def _new_rows(
     version: Version,
     table: Table,
     encoder: Encoder,
-    batches: Iterable[inputs.Batch],
+    batches: Iterable[Batch],
     labels: dict[str, int],
 ) -> tuple[Table, list[set[int]]]:
     """Returns a row for each arriving image, and the labels that format 1 learned it under."""
@@ -207,18 +165,15 @@ def _new_rows(
         own = list(map(pixel_digest, images))
         digests += own
         own_labels += [labels[item.label] for item in items]
-        paths += [
-            os.path.abspath(x.origin) if os.path.isfile(x.origin) else x.origin for x in items
-        ]
+        paths += [item.origin for item in items]
         older_labels += [migration.older_labels(version, image) for image in images]
         if version.kind != "trained":
-            unseen = [
-                image for image, digest in zip(images, own, strict=True) if digest not in known
-            ]
+            unseen = [images[row] for row, digest in enumerate(own) if digest not in known]
             encoded = iter(encoder.features(unseen).astype(dtype) if unseen else ())
             for digest in own:
                 row = table.features[known[digest][0]] if digest in known else next(encoded)
                 features += row.tobytes()
     matrix = np.frombuffer(features, dtype).reshape(len(digests), -1 if features else 0)
+    paths = [os.path.abspath(path) if os.path.isfile(path) else path for path in paths]
     new = Table.bare(digests, own_labels, len(version.calls))
     return new.replace(paths=np.array(paths, object), features=matrix), older_labels

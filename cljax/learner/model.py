@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from ml_collections import ConfigDict
 
 from cljax.data.cache import check_headers
 from cljax.data.readers.options import ReadOptions
+from cljax.data.spool import Batch
 from cljax.errors import UserError
 from cljax.io.storage import absolute, exclusive, folder_bytes, write_bytes
 from cljax.learner import corrections, evaluating, inputs, learning, migration
@@ -163,8 +165,7 @@ class Model:
 
     def undo(self) -> "Model":
         """Takes back the last change."""
-        self.store.version()  # refuses a folder with no model, in which the lock would stay
-        with exclusive(self.store.folder):
+        with self._locked():
             if not self.store.version().undo:
                 raise UserError(
                     f"The model in {self.store.folder} has no earlier version to return to."
@@ -176,11 +177,14 @@ class Model:
             self.store.commit(with_head(version, table), table, replaced=2)
         return self
 
+    def _locked(self) -> AbstractContextManager[None]:
+        self.store.read(with_table=False)  # refuses a folder with no model, before making a lock
+        return exclusive(self.store.folder)
+
     def _change(
         self, change: Callable[..., tuple[Version, Table]], *arguments: Any, purge: bool = False
     ) -> "Model":
-        self.store.version()
-        with exclusive(self.store.folder):
+        with self._locked():
             version, table = change(*self.store.read(), *arguments)
             (self.store.purge if purge else self.store.commit)(with_head(version, table), table)
         return self
@@ -315,7 +319,7 @@ class Model:
 
 def _batches(
     version: Version, images: Images, skip_unreadable: bool, value_range: Sequence[float]
-) -> Iterator[inputs.Batch]:
+) -> Iterator[Batch]:
     wanted = inputs.format_of(version.spec, value_range)
     items = inputs.as_items(images, wanted, skip_unreadable)
     if not skip_unreadable:

@@ -20,7 +20,13 @@ from cljax.data.tasks import DataSpec, Task
 from cljax.errors import UserError
 from cljax.experiment.dropped import warn_of_unstored_classes
 from cljax.experiment.logs import progress_bar, show_chunk
-from cljax.experiment.preparing import cached_programs, make_programs, options_of
+from cljax.experiment.preparing import (
+    cached_programs,
+    make_programs,
+    make_spec,
+    options_of,
+    with_card,
+)
 from cljax.experiment.states import finite_copy
 from cljax.graphs.builder import as_model
 from cljax.graphs.int8 import faithful_int8
@@ -132,6 +138,7 @@ def closed_form_version(
 
 def pretrained_version(config: ConfigDict, spec: DataSpec, precision: str | None) -> Version:
     """Returns a new analytic model on a pretrained backbone. It compiles no network."""
+    spec = with_card(config, spec)
     if is_vit := "patch_size" in spec.pretrained_options:
         options = spec.pretrained_options | {"pools_patches": True}
         spec = dataclasses.replace(spec, pretrained_options=options)
@@ -147,8 +154,10 @@ def pretrained_version(config: ConfigDict, spec: DataSpec, precision: str | None
     return closed_form_version(config, spec, programs.method, state, precision)
 
 
-def first_version(config: ConfigDict, spec: DataSpec, task: Task) -> Version:
-    """Returns any other new model. A closed-form method fits its features to the task."""
+def first_version(config: ConfigDict, spec: DataSpec, examples: Examples) -> Version:
+    """Returns any other new model. A closed-form method fits its features to the examples."""
+    task = _task(examples)
+    spec = make_spec(config, task, spec.class_names, spec.image_format)
     programs = make_programs(config, spec)
     method, state = programs.method, programs.init()
     if not isinstance(method, ClosedForm):
@@ -160,17 +169,22 @@ def first_version(config: ConfigDict, spec: DataSpec, task: Task) -> Version:
     return closed_form_version(config, spec, method, state, "float32")
 
 
-def trained_further(version: Version, settings: ConfigDict, task: Task) -> Version:
-    """Trains on the task. The version's spec has the new classes, and its state does not yet."""
+def trained_further(version: Version, settings: ConfigDict, examples: Examples) -> Version:
+    """Trains on the examples. The version's spec has the new classes, and its state has not."""
     spec, arrays = version.spec, version.arrays["state"]
     programs = cached_programs(settings, spec, MemoryCache())
     like = programs.abstract_state(int(arrays["task"]))
     state = to_devices(jax.tree.map(_resized, _restored(like, arrays), like), programs.mesh)
     source = settings.data.unlabelled_source, spec.image_format, settings.run.resident_mb
-    task = dataclasses.replace(task, unlabelled=load_unlabelled(*source)[0])
+    task = _task(examples, load_unlabelled(*source)[0])
     state = _train(programs, settings, task, state, len(version.calls))
     warn_of_unstored_classes(state, spec.class_names)
     return version.with_arrays(state=finite_copy(state))
+
+
+def _task(examples: Examples, unlabelled: Examples | None = None) -> Task:
+    classes = tuple(np.unique(examples.labels).tolist())
+    return Task(examples, examples, classes, unlabelled=unlabelled)
 
 
 def _resized(array: np.ndarray, like: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -62,7 +62,7 @@ def has_graph(config: ConfigDict) -> bool:
     return config.method.name == _DEFAULT_METHOD and bool(config.model.pretrained) and is_plain
 
 
-def check_precision(before: Version | None, wanted: str | None) -> None:
+def check_precision(before: Version | None, config: ConfigDict, wanted: str | None) -> None:
     if wanted not in (None, "int8", "float32"):
         raise UserError(f"The precision is int8 or float32, not {wanted!r}.")
     if before and wanted not in (None, before.precision):
@@ -70,3 +70,5 @@ def check_precision(before: Version | None, wanted: str | None) -> None:
             f"The model encodes in {before.precision} for life, so that all its features agree.\n"
             "Leave out --precision, or use a new folder."
         )
+    if not has_graph(config) and wanted not in (None, config.model.dtype):
+        raise UserError(f"This method and network use {config.model.dtype}. Leave out --precision.")
