@@ -2,11 +2,13 @@
 
     python -m benchmarks.grocery GroceryStoreDataset/dataset [PART ...]
 
-The parts are accuracy, unknown, uneven, wide, audit and onnx. It needs scikit-learn.
+The parts are accuracy, unknown, uneven, wide, audit, onnx and haswell. It needs scikit-learn, and
+the last part QEMU.
 """
 
 import contextlib
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -177,8 +179,19 @@ def onnx(root: Path, model: Model, scratch: Path) -> None:
         )
 
 
+def haswell(root: Path, model: Model, scratch: Path) -> None:
+    """Encodes some photos here, and on an emulated processor without AVX-512 and VNNI."""
+    test, file = photos(root / "test")[0][::250], scratch / "features.npz"
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-m", "cljax.main", "embed"]
+    subprocess.run([*command, str(model.store.folder), *test, "--out", file], check=True)
+    is_same = (np.load(file)["features"] == model.embed(test).features).all(axis=1)
+    print(f"{is_same.sum()} of {len(test)} photos have the same features, bit for bit")
+
+
 def main(dataset: str, *names: str) -> None:
-    parts = {part.__name__: part for part in (accuracy, unknown, uneven, wide, audit, onnx)}
+    parts = {
+        part.__name__: part for part in (accuracy, unknown, uneven, wide, audit, onnx, haswell)
+    }
     with tempfile.TemporaryDirectory() as scratch:
         model = taught(root := Path(dataset).resolve(), Path(scratch, "model"))
         for name in names or parts:

@@ -38,8 +38,9 @@ _ELEMENTWISE = {
     "sub": "Sub",
 }
 _REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_sum": "ReduceSum"}
-# Jitted functions that are one operator, by their names.
-_FUSED = {"_gelu": "Gelu", "_softmax": "Softmax", "relu": "Relu"}
+# Jitted functions that are one operator, by their names. Softmax is not among them: ONNX Runtime's
+# rounds differently from one processor to the next, and int8 would magnify that into other labels.
+_FUSED = {"_gelu": "Gelu", "relu": "Relu"}
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 

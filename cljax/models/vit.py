@@ -24,15 +24,10 @@ def _dense(inputs: jax.Array, width: int, name: str, **options: Any) -> jax.Arra
     return layer(inputs).astype(inputs.dtype)
 
 
-# These two are calls of their own in a trace, so that each becomes one operator in ONNX.
+# This is a call of its own in a trace, so that it becomes one operator in ONNX.
 @jax.jit
 def _gelu(inputs: jax.Array) -> jax.Array:
     return nn.gelu(inputs, approximate=False)
-
-
-@jax.jit
-def _softmax(scores: jax.Array) -> jax.Array:
-    return nn.softmax(scores)
 
 
 def new_adapter(key: jax.Array, width: int, hidden: int) -> dict[str, jax.Array]:
@@ -89,7 +84,7 @@ class Block(nn.Module):
             each.reshape(size, -1, self.heads, width // self.heads).swapaxes(1, 2)
             for each in (queries[:, :kept] * (width // self.heads) ** -0.5, keys, values)
         )
-        weights = _softmax(_matmul(queries, keys.swapaxes(2, 3))).astype(values.dtype)
+        weights = nn.softmax(_matmul(queries, keys.swapaxes(2, 3))).astype(values.dtype)
         attended = _matmul(weights, values).astype(values.dtype)
         return attended.swapaxes(1, 2).reshape(size, -1, width)
 
