@@ -1,13 +1,13 @@
 """The head of a taught model: a linear classifier, and how familiar an image is to it.
 
-Applying a head needs NumPy alone. Fitting one imports SciPy.
+A head is applied in NumPy. Only fitting one imports SciPy.
 """
 
 import dataclasses
-from contextlib import AbstractContextManager
 
 import numpy as np
 
+from cljax.backends.threads import one_blas_thread
 from cljax.memory.calibration import HeadSettings, calibrate
 from cljax.memory.familiarity import (
     LEAST_FAMILIARITY,
@@ -17,7 +17,7 @@ from cljax.memory.familiarity import (
     held_out_familiarities,
     unit_rows,
 )
-from cljax.memory.folds import cluster_folds
+from cljax.memory.folds import cluster_folds, copy_folds, group_rows
 from cljax.memory.solvers import Array
 from cljax.memory.sums import Sums
 
@@ -81,21 +81,23 @@ def fit_head(
     """
     ranks = _ranks(labels, classes)
     labels = ranks[labels]
-    with _one_thread():
-        total, folds = cluster_folds(features, labels, classes)
+    with one_blas_thread():
+        clusters, copies = group_rows(features, labels)
+        total, folds = cluster_folds(features, labels, classes, clusters)
         # `sums` may hold near copies of the held-out rows, so it has no say in the threshold.
         held_out, noise = held_out_familiarities(folds)
         if sums is not None:
             sums = sums.relabelled(ranks, classes)
             total = Sums.pooled([total, sums])
             folds = [fold._replace(rest=Sums.pooled([fold.rest, sums])) for fold in folds]
-        weights, biases = calibrate(folds, settings, noise).solve(total)
+        calibration = calibrate(folds, copy_folds(features, labels, total, copies), settings, noise)
+        weights, biases = calibration.solve(total)
         whitened = WhitenedClasses.of(total)
         return Head(
             weights=weights[:, ranks],
             biases=biases[ranks],
             centre=whitened.centre,
-            whitening=whitened.whitening.astype(np.float16),
+            whitening=whitened.whitening().astype(np.float16),
             directions=whitened.directions[:, ranks],
             allowances=allowances(whitened, folds)[ranks],
             held_out=held_out,
@@ -113,9 +115,11 @@ def label_scores(
     ranks = _ranks(labels, classes)
     labels = ranks[labels]
     scores, others = np.zeros(len(labels)), labels.copy()
-    with _one_thread():
-        total, folds = cluster_folds(features, labels, classes)
-        calibration = calibrate(folds, settings, held_out_familiarities(folds)[1])
+    with one_blas_thread():
+        clusters, copies = group_rows(features, labels)
+        total, folds = cluster_folds(features, labels, classes, clusters)
+        _, noise = held_out_familiarities(folds)
+        calibration = calibrate(folds, copy_folds(features, labels, total, copies), settings, noise)
         # Each class is dealt out in turn, so every fold leaves it some images.
         numbers = np.argsort(labels, kind="stable").argsort() % _AUDIT_FOLDS
         can_be_judged = (total.counts[labels] > 1) & (classes > 1)
@@ -137,11 +141,3 @@ def _ranks(labels: np.ndarray, classes: int) -> np.ndarray:
     firsts = np.full(classes, len(labels))
     np.minimum.at(firsts, labels, np.arange(len(labels)))
     return firsts.argsort(kind="stable").argsort()
-
-
-def _one_thread() -> AbstractContextManager:
-    """NumPy and SciPy each bring an OpenBLAS, and the idle threads of one slow the other down."""
-    import scipy.linalg  # noqa: F401 (only a loaded library can be limited)
-    from threadpoolctl import threadpool_limits
-
-    return threadpool_limits(1, "blas")

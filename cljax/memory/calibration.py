@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cljax.memory.folds import Fold
-from cljax.memory.solvers import SOLVERS, centred_means
+from cljax.memory.solvers import SOLVERS, centred_means, lda_of_discriminants
 from cljax.memory.sums import Sums
 
 # These were chosen on validation data. The scale is 1 / temperature. Its prior is log-normal,
@@ -64,7 +64,22 @@ class Calibration(NamedTuple):
         return (_SIZE_CORRECTION * margins + 1 / len(sums.counts)) * noise_shares
 
 
-def calibrate(folds: Sequence[Fold], settings: HeadSettings, noise: float) -> Calibration:
+def calibrate(
+    cluster_folds: Sequence[Fold], copy_folds: Sequence[Fold], settings: HeadSettings, noise: float
+) -> Calibration:
+    """Chooses the solver and the ridge on `cluster_folds`, and the scale on `copy_folds`.
+
+    Held-out clusters show which head copes with unfamiliar images. They can be much harder than
+    new images, so a scale that was fitted to them would make the head too unsure.
+    """
+    chosen = _choose(cluster_folds, settings, noise)
+    if not copy_folds or len(copy_folds[0].rest.counts) == 1:
+        return chosen
+    heads = [_solve(fold.rest, chosen.solver, chosen.ridge) for fold in copy_folds]
+    return chosen._replace(log_scale=_fit(chosen, copy_folds, heads)[0].log_scale)
+
+
+def _choose(folds: Sequence[Fold], settings: HeadSettings, noise: float) -> Calibration:
     """Returns the first solver, or another that is clearly better, with its best ridge.
 
     The search walks from the middle ridge to its neighbours, on the first folds that have enough
@@ -79,8 +94,20 @@ def calibrate(folds: Sequence[Fold], settings: HeadSettings, noise: float) -> Ca
     searched = min(int(np.searchsorted(rows, _ROWS_SEARCHED)) + 1, len(folds))
 
     @functools.cache
+    def solve(solver: str, index: int, fold: int) -> tuple[np.ndarray, np.ndarray]:
+        return _solve(folds[fold].rest, solver, ridges[index])
+
+    def head(solver: str, index: int, fold: int) -> tuple[np.ndarray, np.ndarray]:
+        if solver != "lda":
+            return solve(solver, index, fold)
+        # LDA's weights are those of the whitened means, each at another length.
+        sums, (weights, _) = folds[fold].rest, solve("whitened_means", index, fold)
+        return _unit_margin(sums, *lda_of_discriminants(sums, weights * _margins(sums, weights)))
+
+    @functools.cache
     def fit(solver: str, index: int, fold_count: int) -> tuple[Calibration, float]:
-        return _fit(Calibration(solver, ridges[index], noise), folds[:fold_count])
+        heads = [head(solver, index, fold) for fold in range(fold_count)]
+        return _fit(Calibration(solver, ridges[index], noise), folds[:fold_count], heads)
 
     def loss(solver: str, index: int) -> float:
         return fit(solver, index, searched)[1] if 0 <= index < len(ridges) else math.inf
@@ -107,11 +134,16 @@ def _solve(sums: Sums, solver: str, ridge: float) -> tuple[np.ndarray, np.ndarra
     if np.allclose(sums.means, sums.means[0], atol=0):
         return np.zeros_like(sums.means.T), np.zeros_like(sums.counts)
     try:
-        weights, biases = SOLVERS[solver](sums, ridge)
+        return _unit_margin(sums, *SOLVERS[solver](sums, ridge))
     except np.linalg.LinAlgError:  # the ridge is too small for float32
         if ridge > 1:
             raise
         return _solve(sums, solver, max(10 * ridge, 1e-6))
+
+
+def _unit_margin(
+    sums: Sums, weights: np.ndarray, biases: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     margin = _margins(sums, weights).mean().clip(1e-12)
     return weights / margin, biases / margin
 
@@ -122,9 +154,10 @@ def _margins(sums: Sums, weights: np.ndarray) -> np.ndarray:
     return np.vecdot(centred_means(sums)[2], weights.T) * classes / max(classes - 1, 1)
 
 
-def _fit(calibration: Calibration, folds: Sequence[Fold]) -> tuple[Calibration, float]:
-    """Returns `calibration` with a margin and a scale, and the loss of the held-out rows."""
-    heads = [_solve(fold.rest, calibration.solver, calibration.ridge) for fold in folds]
+def _fit(
+    calibration: Calibration, folds: Sequence[Fold], heads: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> tuple[Calibration, float]:
+    """Returns `calibration` with a margin and a scale, and the loss of the folds' `heads`."""
     parts = [fold.features @ w + b for fold, (w, b) in zip(folds, heads, strict=True)]
     scores, labels = np.concatenate(parts), np.concatenate([fold.labels for fold in folds])
     own, classes = scores[np.arange(len(labels)), labels], scores.shape[1]

@@ -19,30 +19,39 @@ class WhitenedClasses(NamedTuple):
 
     Attributes:
       centre: [D], the mean of the class means.
-      whitening: [D, D], upper triangular, for the scatter within classes.
+      factor: [D, D], the `within_factor`, whose inverse whitens.
       directions: [D, K], the centred and whitened class means at length 1.
     """
 
     centre: np.ndarray
-    whitening: np.ndarray
+    factor: np.ndarray
     directions: np.ndarray
 
     @classmethod
     def of(cls, sums: Sums) -> Self:
-        from scipy.linalg.lapack import strtri
-
         present, centre, centred = centred_means(sums)
         if present.sum() == 1:  # a single class would lie at the centre, and have no direction
             centre, centred = np.zeros_like(centre), sums.means
-        whitening = strtri(within_factor(sums, _RIDGE), lower=True, overwrite_c=True)[0].T
-        return cls(centre, whitening, unit_rows(centred @ whitening).T)
+        factor = within_factor(sums, _RIDGE)
+        return cls(centre, factor, unit_rows(_whiten(centred.copy(), factor)).T)
+
+    def whitening(self) -> np.ndarray:
+        """Returns the upper triangular matrix [D, D] that whitens centred rows."""
+        from scipy.linalg.lapack import strtri
+
+        return np.triu(strtri(self.factor, lower=True)[0].T)
 
     def cosines(self, features: np.ndarray) -> np.ndarray:
         """Returns the cosines [B, K] of the whitened `features` [B, D] with the directions."""
-        from scipy.linalg.blas import strmm  # twice as fast as a full product
+        rows = _whiten(features - self.centre, self.factor)
+        return rows @ self.directions / np.sqrt(np.vecdot(rows, rows).clip(1e-24))[:, None]
 
-        rows = strmm(1, self.whitening.T, (features - self.centre).T, lower=True, overwrite_b=True)
-        return unit_rows(rows.T) @ self.directions
+
+def _whiten(rows: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """Overwrites `rows`."""
+    from scipy.linalg.blas import strsm
+
+    return strsm(1, factor, rows.T, lower=True, overwrite_b=True).T
 
 
 def unit_rows(rows: Array) -> Array:

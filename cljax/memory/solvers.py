@@ -42,9 +42,12 @@ def ridge_head(statistics: Statistics, ridge: Array) -> tuple[Array, Array]:
 
 def lda_head(statistics: Statistics, ridge: Array) -> tuple[Array, Array]:
     """Scores −½(f − μ)ᵀ(S + ridge·I)⁻¹(f − μ), but for a common term and factor."""
+    return lda_of_discriminants(statistics, _discriminants(statistics, ridge))
+
+
+def lda_of_discriminants(statistics: Statistics, weights: Array) -> tuple[Array, Array]:
+    """Returns `lda_head`, given `weights` [D, K] in proportion to (S + ridge·I)⁻¹Mᵀ."""
     present, centre, centred = centred_means(statistics)
-    factor = within_factor(statistics, ridge)
-    weights = _linalg(factor).cho_solve((factor, True), centred.T, check_finite=False)
     squares = (centred.T * weights).sum(axis=0)
     scale = (squares.sum() / present.sum().clip(1)).clip(1e-12)
     biases = -squares / 2 - _dot(centre, weights)
@@ -65,8 +68,7 @@ def whitened_means_head(statistics: Statistics, ridge: Array) -> tuple[Array, Ar
     examples, which LDA counts against that class.
     """
     present, centre, centred = centred_means(statistics)
-    factor = within_factor(statistics, ridge)
-    weights = _linalg(factor).cho_solve((factor, True), centred.T, check_finite=False)
+    weights = _discriminants(statistics, ridge)
     lengths = (centred.T * weights).sum(axis=0).clip(1e-12) ** 0.5
     weights = weights / lengths / (lengths.sum() / present.sum().clip(1))
     return weights, -_dot(centre, weights)
@@ -88,13 +90,21 @@ def centred_means(statistics: Statistics) -> tuple[Array, Array, Array]:
 
 
 def within_factor(statistics: Statistics, ridge: Array) -> Array:
-    """Returns L, lower, with L Lᵀ = S + ridge·I, for S the scatter at a mean variance of 1."""
+    """Returns L with L Lᵀ = S + ridge·I, for S the scatter at a mean variance of 1.
+
+    Read only its lower triangle.
+    """
     scatter = statistics.scatter
     return _factor(scatter / (scatter.trace() / len(scatter)).clip(1e-12), ridge)
 
 
+def _discriminants(statistics: Statistics, ridge: Array) -> Array:
+    factor, centred = within_factor(statistics, ridge), centred_means(statistics)[2]
+    return _linalg(factor).cho_solve((factor, True), centred.T, check_finite=False)
+
+
 def _factor(matrix: Array, ridge: Array) -> Array:
-    """Returns the lower Cholesky factor of `matrix` + ridge·I.
+    """Returns the lower Cholesky factor of `matrix` + ridge·I, with anything above the diagonal.
 
     If the ridge is too small for float32, SciPy raises `LinAlgError` and JAX gives NaN.
     """
@@ -103,7 +113,7 @@ def _factor(matrix: Array, ridge: Array) -> Array:
         return _linalg(matrix).cholesky(matrix + ridge * identity, lower=True)
     shifted = matrix.copy().T  # LAPACK works on columns, and can then do so in place
     shifted[np.diag_indices(len(matrix))] += ridge
-    return _linalg(matrix).cholesky(shifted, lower=True, overwrite_a=True, check_finite=False)
+    return _linalg(matrix).cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False)[0]
 
 
 def _linalg(array: Array) -> Any:

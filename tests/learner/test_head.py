@@ -9,8 +9,9 @@ from scipy.special import softmax
 
 from cljax.learner.head import Head, HeadSettings, Sums, fit_head, label_scores
 from cljax.memory import sums as sums_module
+from cljax.memory.calibration import calibrate
 from cljax.memory.class_statistics import ClassStatistics
-from cljax.memory.folds import cluster_folds
+from cljax.memory.folds import cluster_folds, copy_folds, group_rows
 from cljax.memory.solvers import SOLVERS
 
 RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
@@ -123,12 +124,26 @@ def test_the_threshold_follows_the_share_and_needs_a_held_out_image():
 
 def test_a_series_stays_in_one_fold_even_beyond_the_rows_that_are_clustered():
     features, labels = clusters([4, 4], copies=100)
-    total, folds = cluster_folds(features, labels, 2)
+    groups = group_rows(features, labels)
+    total, folds = cluster_folds(features, labels, 2, groups.clusters)
     assert total.counts.tolist() == [400, 400]
     assert len(folds) == 4
-    for fold in folds:
+    for fold in [*folds, *copy_folds(features, labels, total, groups.copies)]:
         assert fold.rest.counts.tolist() == [300, 300]
         assert all(fold.features[fold.labels == k].std(axis=0).max() < 0.1 for k in range(2))
+
+
+def test_the_groups_of_copies_are_the_series_and_the_clusters_are_larger():
+    features, labels = clusters([20] * 3, spread=3, copies=3)
+    groups = group_rows(features, labels)
+    is_same_class = labels[:, None] == labels
+    is_same_series = np.linalg.norm(features[:, None] - features, axis=2) < 2
+    together, clustered = (
+        is_same_class & (numbers[:, None] == numbers)
+        for numbers in (groups.copies, groups.clusters)
+    )
+    np.testing.assert_array_equal(together, is_same_series)
+    assert clustered[is_same_series].all() and clustered.sum() > 2 * together.sum()
 
 
 @pytest.mark.parametrize("heads", [AUTO.heads, ("ridge",), ("lda",), ("means",)])
@@ -150,12 +165,23 @@ def test_one_image_holds_its_own_against_a_single_large_class(heads):
     assert is_right[labels == 0].mean() > 0.85 and is_right[labels == 1].mean() > 0.85
 
 
-@pytest.mark.parametrize("series, copies, spread", [(1, 1, 2), (5, 1, 3), (4, 8, 3), (60, 1, 2.5)])
+@pytest.mark.parametrize("series, copies, spread", [(1, 1, 2), (5, 1, 3), (4, 8, 3), (60, 1, 4)])
 def test_the_confidence_is_the_share_of_right_answers(series, copies, spread):
     head = fitted([series] * 40, spread=spread, copies=copies)
     _, is_right, confidence = judged(head, 40, spread=spread)
     assert 0.15 < is_right.mean() < 0.85
-    assert confidence.mean() == pytest.approx(is_right.mean(), abs=0.1)
+    assert confidence.mean() == pytest.approx(is_right.mean(), abs=0.07)
+
+
+@pytest.mark.parametrize("rows", [8, 40])  # of each kind; 40 exceed the rows that are clustered
+def test_the_confidence_is_honest_where_a_class_mixes_many_kinds(rows):
+    features, kinds = clusters([rows] * 50, spread=1.5)
+    head = fit_head(features, kinds % 5, 5, AUTO)
+    new, kinds = clusters([80] * 50, spread=1.5, seed=99)
+    probabilities = softmax(head.logits(new), axis=1)
+    accuracy = (probabilities.argmax(axis=1) == kinds % 5).mean()
+    assert 0.4 < accuracy < 0.9
+    assert probabilities.max(axis=1).mean() == pytest.approx(accuracy, abs=0.07)
 
 
 def test_another_solver_takes_over_where_directions_cannot_tell_classes_apart():
@@ -178,6 +204,15 @@ def test_the_ridge_is_small_where_noise_is_correlated_and_large_where_rows_are_f
             accuracy(ridges, counts, mixing, spread=3) for ridges in (RIDGES, [0.003], [30])
         )
         assert abs(small - large) > 0.1 and chosen > max(small, large) - 0.05
+
+
+def test_the_search_judges_lda_by_the_head_that_lda_gives():
+    features, labels = clusters([40, 10, 25, 40], spread=3, size=12)
+    _, folds = cluster_folds(features, labels, 4, group_rows(features, labels).clusters)
+    settings = HeadSettings(("lda",), (0.1,))
+    in_search, solved = calibrate(folds, [], settings, 1), calibrate(folds, folds, settings, 1)
+    assert solved.log_scale != 0
+    assert in_search.log_scale == pytest.approx(solved.log_scale, abs=0.011)
 
 
 def test_the_numbering_of_the_classes_changes_not_even_the_rounding():
