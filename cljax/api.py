@@ -67,9 +67,7 @@ def load(workdir: os.PathLike[str] | str) -> "Model":
     """Returns the model in a model's folder or in a finished run's, with `predict` and `learn`."""
     from cljax.learner.model import Model
 
-    model = Model(workdir)
-    model.store.version()  # a folder with no sound model is named now
-    return model
+    return Model(workdir)._opened()
 
 
 def learn(

@@ -20,6 +20,10 @@ class InUse(UserError):
     """Another process has the folder's lock."""
 
 
+class Damaged(UserError):
+    """What was stored is no longer whole."""
+
+
 class Diverged(CljaxError, FloatingPointError):
     """The loss or the state is no longer finite."""
 

@@ -24,7 +24,7 @@ FORMAT_VERSION = 3
 _FULL = "No space left on device|Disk quota exceeded|File too large|database or disk is full"
 _REFUSED = (
     "Read-only file system|Permission denied|Operation not permitted|PERMISSION_DENIED"
-    "|attempt to write a readonly database"
+    "|attempt to write a readonly database|unable to open database file"
 )
 _MISPLACED = "No such file or directory|(Not|Is) a directory|File exists|File name too long"
 
@@ -42,6 +42,11 @@ def check_format_version(version: int, path: epath.Path) -> None:
             f"{path} has format version {version}, and this cljax reads up to version "
             f"{FORMAT_VERSION}. Upgrade cljax."
         )
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the cause is a lack of rights."""
+    return bool(re.search(_REFUSED, str(error)))
 
 
 def write_failure(path: os.PathLike[str], error: Exception) -> CljaxError:
@@ -76,11 +81,14 @@ def write_bytes(path: epath.Path, data: bytes) -> None:
             return
         path.parent.mkdir(exist_ok=True)
         partial = path.with_name(f".{path.name}.partial")
-        with open(partial, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
         raise write_failure(path, error) from error
 

@@ -132,6 +132,11 @@ def _require_same_encoder(first: Version, other: Version, both: str) -> None:
             fields |= {"scaling": (version.spec.mean, version.spec.std)}
         return fields | version.spec.pretrained_options
 
+    if bool(first.spec.max_pieces) != bool(other.spec.max_pieces):
+        raise UserError(
+            f"{both} have different encoders, since one of them is from an earlier release.\n"
+            "Teach the images of the newer one to a copy of the older one."
+        )
     one, two = settings(first), settings(other)
     for key in one | two:
         if one.get(key) != two.get(key):
@@ -154,7 +159,7 @@ def _recounted(version: Version, table: Table, change: str) -> tuple[Version, Ta
         own = labels[table.calls == number]
         classes = [names[label] for label in np.unique(own)]
         calls.append(Call(call.source, classes, len(own), call.value_range if len(own) else ()))
-    ranges = version.config.data.value_range, *(call.value_range for call in calls)
+    ranges = (call.value_range for call in calls)
     version = version.with_spec(
         class_names=names, value_range=tuple(next(filter(None, ranges), ()))
     )
@@ -188,8 +193,8 @@ def _named_rows(images: inputs.Images, version: Version, table: Table) -> np.nda
         found = [by_digest.get(each, []) for each in _digests(image, version.spec.image_format)]
         rows, is_path = [row for each in found for row in each], inputs.is_path(image)
         if is_path and (not rows or os.path.isdir(image)):
-            places = os.fspath(image), os.path.abspath(image)
-            below = os.path.join(places[1], ""), f"{places[0]}, "
+            places = os.fspath(image), os.path.abspath(image), os.path.realpath(image)
+            below = f"{places[0]}, ", *(os.path.join(place, "") for place in places[1:])
             rows += [i for i, at in enumerate(table.paths) if at in places or at.startswith(below)]
         if not rows:
             name = os.fspath(image) if is_path else f"image {index}"

@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import shutil
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
@@ -40,8 +41,8 @@ _WAIT_SECONDS = 600  # for the transaction of another process to end
 @contextlib.contextmanager
 def transaction(file: epath.Path, mode: str = "read") -> Iterator[Connection]:
     """`mode` is `read`, `write` or `create`. In a bucket, the whole file passes through memory."""
-    access = "rwc" if mode == "create" else "rw"  # a reader too may have to roll a change back
-    uri = ":memory:" if is_remote(file) else f"{Path(file).as_uri()}?mode={access}"
+    # A reader too asks to write, since it may have to roll back what a killed writer left.
+    uri = ":memory:" if is_remote(file) else f"{Path(file).as_uri()}?mode=rw"
     database = sqlite3.connect(uri, timeout=_WAIT_SECONDS, uri=True, isolation_level=None)
     with contextlib.closing(database):
         if mode == "create":
@@ -59,10 +60,16 @@ def transaction(file: epath.Path, mode: str = "read") -> Iterator[Connection]:
 def replace_file(file: epath.Path, history: Iterable[tuple[Version, Table]]) -> None:
     """Puts a new database in the file's place, so that no byte of anything else remains."""
     partial = file if is_remote(file) else file.with_name(f".{file.name}.partial")
+    if not is_remote(file):
+        Path(partial).touch()  # SQLite would not let the umask give the group its rights
+        if file.exists():
+            shutil.copymode(file, partial)
     with transaction(partial, "create") as database:
         for version, table in history:
             add_version(database, version, table, {})
     if not is_remote(file):
+        # A killed writer may have left a journal with nothing to roll back, but with old pages.
+        Path(f"{file}-journal").unlink(missing_ok=True)
         os.replace(partial, file)
 
 

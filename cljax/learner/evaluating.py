@@ -123,7 +123,7 @@ def _effects(
     """With kept features, the head is fitted again as it would stand after each call."""
     groups = [{labels[name] for name in call.classes} for call in version.calls]
     last, is_right = len(groups) - 1, {}
-    if version.kind == "table":
+    if version.kind == "table" and len(table):
         is_right[last], order = predicted == truths, classifier.content_order(table)
         for call in range(max(last - _CALLS_FITTED_AGAIN, table.calls.min()), last):
             rows = order[table.calls[order] <= call]

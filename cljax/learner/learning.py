@@ -1,6 +1,7 @@
 """One learn call: read the images, add the new ones to the table, and update the model."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from cljax.data.cache import check_headers, items_of, tell_measured_range
+from cljax.data.cache import items_of, tell_measured_range
 from cljax.data.images import ImageFormat, choose_format, pixel_digest
 from cljax.data.readers import Split, check_class_count, natural_order
 from cljax.data.readers.names import warn_of_twins
@@ -49,8 +50,6 @@ def learn(
         raise UserError("This model keeps its images' features. --sums-only is for a new one.")
     check_precision(before, request.settings, request.precision)
     names, labels, count = _classes(before, split)
-    if not request.skip_unreadable:
-        check_headers(items_of(split))
     image_format, value_range = _choose_format(before, request)
     batches: Any = _readable_batches(request, image_format, count)
     may_train = before.kind == "trained" if before else not has_graph(request.settings)
@@ -145,6 +144,9 @@ def _new_model(
         version = network.pretrained_version(request.settings, spec, request.precision)
     else:
         version = network.first_version(request.settings, spec, spool.examples(labels))
+    config = copy.deepcopy(version.config)
+    config.data.value_range = ()  # it belongs to the call, and leaves with it
+    version = version.replace(config=config)
     is_summed = request.sums_only and version.kind == "table"
     return version.replace(kind="sums") if is_summed else version
 

@@ -26,7 +26,7 @@ from etils import epath
 
 from cljax.config import resolve
 from cljax.data.tasks import DataSpec
-from cljax.errors import UserError
+from cljax.errors import Damaged, UserError
 from cljax.experiment.run_folder import RunFolder
 from cljax.io.storage import cache_dir, read_json
 from cljax.learner.head import Sums
@@ -77,6 +77,7 @@ def read(folder: epath.Path, entries: list[dict[str, Any]]) -> tuple[Version, Ta
     stored = entries[0]
     config, spec = resolve(stored["config"]), DataSpec.from_json(stored["spec"])
     config.run.devices = 0  # whatever it was trained on
+    config.data.value_range = ()  # the calls have it
     if config.method.name == "analytic" and "head" not in stored["config"]["method"]:
         config.method.head = "ridge"  # the only one that format 1 had
     # The value range came with the first version that has it, or before the history began.
@@ -180,7 +181,7 @@ def history(
     for back in range(earlier, 0, -1):
         try:
             yield with_ids(*reader(back))
-        except UserError:
+        except Damaged:
             logger.warning("The version from %d changes ago is damaged, and is dropped.", back)
     yield current
 
@@ -196,7 +197,9 @@ def older_labels(version: Version, pixels: np.ndarray) -> set[int]:
 
 
 def remove_older_files(folder: epath.Path) -> None:
-    """Anything else in `states/` is the user's."""
+    """They stay until the upgrade is complete. Anything else in `states/` is the user's."""
+    if applies(folder):
+        return
     paths = list((folder / "states").iterdir()) if (folder / "states").is_dir() else []
     own = [path for path in paths if re.match(r"\d+$|backbone-|\.?unfinished", path.name)]
     for path in [folder / "states"] if own and own == paths else own:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from cljax.data.cache import check_headers
+from cljax.data.cache import check_headers, items_of
 from cljax.data.readers.options import ReadOptions
 from cljax.data.spool import Batch
 from cljax.errors import UserError
@@ -64,6 +64,17 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({os.fspath(self.store.folder)!r})"
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Model, (os.fspath(self.store.folder),)
+
+    def _opened(self) -> "Model":
+        """Reads the model, and any Python file of the user's while its relative path holds."""
+        version = self.store.version()
+        names = version.config.method.name, version.config.model.name
+        if any(os.path.isfile(name.rpartition(":")[0]) for name in names):
+            _ = self._encoder_of(version).network
+        return self
 
     @property
     def class_names(self) -> list[str]:
@@ -126,6 +137,8 @@ class Model:
         split = inputs.open_split(data, labels, reading, name)
         source = os.fspath(data) if inputs.is_path(data) and labels is None else "images in memory"
         request = learning.Request(split, source, settings, skips, again, sums_only, precision)
+        if not skips:
+            check_headers(items_of(split))
         with exclusive(folder := self.store.folder):
             now, table = self.store.read() if self.store.exists() else (None, Table.bare())
             if now is not before:
@@ -133,7 +146,7 @@ class Model:
             encoder = self._encoder_of(before) if before else None
             version, table = learning.learn(before, table, request, encoder, folder)
             self.store.commit(with_head(version, table), table)
-        return self
+        return self._opened()
 
     def forget(
         self,
@@ -268,7 +281,8 @@ class Model:
         """Scores `data`, or its test split if it has one. The options are `cljax.learn`'s."""
         reading = ReadOptions(skip_unreadable=skip_unreadable, **options)
         split = inputs.open_split(data, labels, reading, "images in memory", test=True)
-        version, table = self.store.read()
+        is_there = self.store.folder.exists()
+        version, table = self.store.read() if is_there else (self.store.version(), Table.bare())
         wanted, encoder = inputs.format_of(version.spec, value_range), self._encoder_of(version)
         version = with_head(version, table)
         return evaluating.evaluate(version, table, encoder, split, wanted, skip_unreadable)
@@ -334,7 +348,9 @@ def _least_familiarity(version: Version, keep: float | None, threshold: float | 
         raise UserError(f"The threshold is above 0 and at most 1, not {threshold}.")
     if least := threshold or threshold_of(version, KEPT_SHARE if keep is None else keep):
         return least
-    cause = "no closed-form head" if version.kind == "trained" else "one image of each class"
+    cause = (
+        "no closed-form head" if version.kind == "trained" else "no two different images of a class"
+    )
     raise UserError(
         f"The model has {cause}, and so held no image out to set a threshold on.\n"
         "Give the least familiarity of a known image, such as --threshold 0.5."

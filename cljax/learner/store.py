@@ -6,8 +6,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cljax.errors import CljaxError, UserError, first_line
-from cljax.io.storage import FORMAT_VERSION, absolute, write_failure, write_json
+from cljax.errors import CljaxError, Damaged, UserError, first_line
+from cljax.io.storage import FORMAT_VERSION, absolute, is_refusal, write_failure, write_json
 from cljax.learner import database, migration
 from cljax.learner.version import Arrays, Call, Table, Version
 
@@ -61,10 +61,15 @@ class Store:
                     if migration.applies(self.folder):  # else another process has just upgraded it
                         raise
             return self._read_current(back, with_table)
-        except CljaxError:
+        except (CljaxError, MemoryError):
             raise
         except Exception as error:  # damage shows as almost any error
-            raise UserError(
+            if is_refusal(error) and (self._file.exists() or migration.applies(self.folder)):
+                raise UserError(
+                    f"Cannot read the model in {self.folder}: {first_line(error)}.\nCheck its "
+                    "rights. After a kill, a user who may write there must open it once."
+                ) from error
+            raise Damaged(
                 f"The model in {self.folder} is damaged or incomplete ({first_line(error)}).\n"
                 "Restore the whole folder from a copy."
             ) from error
@@ -110,6 +115,13 @@ class Store:
         calls = [call if call.images else Call("", [], 0) for call in version.calls]
         version = version.replace(calls=calls, change="forget and purge", was_cached=False)
         self._rewrite([(version, table.as_new())])
+        try:
+            migration.remove_older_files(self.folder)
+        except OSError as error:
+            raise UserError(
+                f"The model is purged, but earlier versions remain in {self.folder / 'states'}: "
+                f"{error.strerror}. Delete that folder."
+            ) from error
 
     def _rewrite(self, history: Iterable[tuple[Version, Table]]) -> None:
         with self._writing():
@@ -127,10 +139,10 @@ class Store:
                 yield
             finally:
                 self._remove(_PARTIAL)
-            if not migration.applies(self.folder):
-                migration.remove_older_files(self.folder)
         except (OSError, sqlite3.Error) as error:
             raise write_failure(self._file, error) from error
+        with contextlib.suppress(OSError):  # the change is made, and a purge insists on this
+            migration.remove_older_files(self.folder)
 
     def _remove(self, *beginnings: str) -> None:
         for path in list(self.folder.iterdir()):

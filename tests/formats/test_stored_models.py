@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cljax
+from cljax.experiment import states
 
 KINDS = ("table", "sums", "patches", "er", "run")
 
@@ -84,6 +85,21 @@ def test_a_damaged_version_is_dropped_and_the_others_stay(unpack, caplog):
     model = cljax.load("table").rename("1", "one")
     assert len(model.info()["undo"]) == len(history) - 1
     assert_as_stored(model.undo(), history[-1])
+
+
+def test_a_version_that_may_not_be_read_stops_the_upgrade(unpack, monkeypatch):
+    unpack()
+    before, read = files("table"), states.read_record
+
+    def refuse_the_first(path):
+        if path.parent.name == "1":
+            raise PermissionError(13, "Permission denied")
+        return read(path)
+
+    monkeypatch.setattr(states, "read_record", refuse_the_first)
+    with pytest.raises(cljax.UserError, match="Check its rights"):
+        cljax.load("table").rename("1", "one")
+    assert files("table") == before
 
 
 def test_a_migration_that_is_cut_off_leaves_the_older_model(unpack, monkeypatch):

@@ -108,15 +108,14 @@ def test_a_backbone_that_int8_would_change_stays_float32(tmp_path):
     assert model.info()["precision"] == "float32"
 
 
-def test_an_int8_encoder_has_only_operators_that_round_alike_on_other_processors(
-    tiny_vit, tmp_path
-):
+def test_int8_has_only_operators_that_round_alike_on_other_processors(tiny_vit, tmp_path):
     """Check a new one with `python -m benchmarks.grocery DATA haswell`, and then add it here."""
     model = cljax.learn(tmp_path, IMAGES, labels=LABELS, overrides={"model.pretrained": tiny_vit})
     graph = onnx.load_from_string(model.store.version().arrays["graph"]["onnx"].tobytes()).graph
     checked = (
         "Add Cast Concat Div DynamicQuantizeLinear Exp Gelu Identity LayerNormalization MatMul "
-        "MatMulInteger Max Mul Reciprocal ReduceMax ReduceSum Reshape Slice Split Sqrt Sub Transpose"
+        "MatMulInteger Max Mul Reciprocal ReduceMax ReduceSum Reshape Slice Split Sqrt Sub "
+        "Transpose"
     )
     assert {node.op_type for node in graph.node} <= set(checked.split())
 

@@ -124,7 +124,8 @@ def test_a_folder_stands_for_its_deleted_edited_and_damaged_files_too(shop, teac
     assert model.relabel("nil", photos / "zero").info()["classes"] == {"香蕉": 24, "nil": 30}
     shutil.rmtree(photos / "zero")
     (photos / "zero").mkdir()
-    assert model.forget(images=photos / "zero").info()["classes"] == {"香蕉": 24}
+    Path("link").symlink_to(photos)
+    assert model.forget(images="link/zero").info()["classes"] == {"香蕉": 24}
 
 
 def test_several_conditions_narrow_down_what_is_forgotten(shop, cli):
@@ -163,6 +164,13 @@ def test_a_value_range_leaves_with_the_last_call_that_needed_it(shop, digits):
     in_range = answers(model.forget(call=3), images[6:] * 8.0 - 900)
     assert in_range == pytest.approx(answers(model, images[6:]), abs=1e-6)
     assert answers(model.forget(call=4), images / 255) == before
+
+
+def test_a_range_that_the_first_call_gave_leaves_with_it(shop, teach, digits):
+    deep = np.load(digits)["x_test"] * 8.0 + 1000
+    model = teach("own", deep[:4], labels="deep", value_range=(0, 60000)).learn(shop / "call1")
+    model.forget(call=1).learn(deep[4:8], "deep")
+    assert_alike(model, teach("fresh", shop / "call1").learn(deep[4:8], "deep"), deep)
 
 
 def test_a_model_of_sums_merges_classes_exactly_and_refuses_the_rest(shop, teach, cli):

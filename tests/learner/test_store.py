@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -111,9 +113,32 @@ def test_a_loaded_model_follows_its_folder(shop, teach):
     assert {each.label for each in model.audit() if "/test/" in each.path} == {"owl"}
     before = model.predict(photos)
     shutil.rmtree("model")
-    assert model.predict(photos) == before
+    assert model.predict(photos) == before and model.evaluate(photos).images == 20
     other = teach("model", shop / "call2", precision="float32")
     assert model.predict(photos) == other.predict(photos)
+
+
+def test_a_model_can_be_pickled_and_keeps_its_own_network_in_another_folder(digits, tmp_path):
+    images, home = np.load(digits)["x_test"], tmp_path / "home"
+    home.mkdir()
+    (home / "own.py").write_text("from cljax.testing import SmallConvNet as Net")
+    with contextlib.chdir(home):
+        config = tiny_config("sgd", digits, {"model.name": "own.py:Net"})
+        taught, loaded = cljax.learn("model", digits, config), cljax.load("model")
+        expected = pickle.loads(pickle.dumps(loaded)).predict(images)
+    assert taught.predict(images) == loaded.predict(images) == expected
+
+
+def test_the_file_follows_the_umask_and_keeps_its_rights(shop, teach):
+    umask = os.umask(0o002)
+    try:
+        model, file = teach("shared", shop / "call1"), Path("shared/model.db")
+    finally:
+        os.umask(umask)
+    assert file.stat().st_mode & 0o777 == 0o664
+    file.chmod(0o600)
+    model.forget(purge=True)
+    assert file.stat().st_mode & 0o777 == 0o600
 
 
 def test_threads_may_share_a_model(shop):
@@ -140,7 +165,7 @@ def test_corrections_store_no_copy_and_ten_can_be_undone(shop):
         model.undo()
 
 
-@pytest.mark.parametrize("before", ["nothing", "undo", "ten changes", "damage", "a killed purge"])
+@pytest.mark.parametrize("before", ["nothing", "undo", "ten changes", "damage", "a kill"])
 def test_purging_leaves_no_trace(before, shop, cli):
     model = cljax.load("model").learn(sorted((shop / "test/zero").iterdir()), "秘密")
     table = model.store.read()[1]
@@ -152,9 +177,11 @@ def test_purging_leaves_no_trace(before, shop, cli):
     ]
     cli("evaluate", "model", shop / "test")
     assert all(trace in content("model") for trace in traces)
-    if before == "a killed purge":
+    if before == "a kill":
         shutil.copy("model/model.db", "model/.model.db.partial")
     model.undo() if before == "undo" else model.forget("秘密")
+    if before == "a kill":  # SQLite ignores a journal whose header was never written
+        Path("model/model.db-journal").write_bytes(bytes(512) + content("model"))
     for _ in range(5 if before == "ten changes" else 0):
         model.rename("zero", "nil").rename("nil", "zero")
     if before == "damage":
