@@ -1,6 +1,5 @@
 """What is measured. A case's docstring describes it in `--help`."""
 
-import csv
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
@@ -138,10 +137,12 @@ def corrections(bench: Bench) -> Iterator[Comparison]:
 
     count, undo = len(paths) - 4, ["undo", model]
     for size in 10_000, 100_000:  # the photos are learned again and again
-        with (table := bench.folder / "more.csv").open("w", newline="") as csv_file:
-            more = itertools.islice(itertools.cycle(paths[8:]), max(size - count, 1))
-            csv.writer(csv_file).writerows([("path", "label"), *((x, x.parent.name) for x in more)])
-        bench.in_rounds(["learn", model, table, "--again"], rounds=1)
+        more = itertools.islice(itertools.cycle(paths[8:]), max(size - count, 1))
+        for index, path in enumerate(more):
+            link = bench.folder / str(size) / path.parent.name / f"{index}.jpg"
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+        bench.in_rounds(["learn", model, bench.folder / str(size), "--again"], rounds=1)
         count = max(size, count + 1)
         changes = [["relabel", model, "other", paths[-1]], ["forget", model, "--class", second]]
         rows = bench.in_rounds(changes[0], undo, changes[1], undo)
