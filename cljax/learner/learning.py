@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from cljax.backends.allocator import release_freed_memory
 from cljax.data.cache import items_of, tell_measured_range
 from cljax.data.images import ImageFormat, choose_format, pixel_digest
 from cljax.data.readers import Split, check_class_count, natural_order
@@ -144,6 +145,7 @@ def _new_model(
         version = network.pretrained_version(request.settings, spec, request.precision)
     else:
         version = network.first_version(request.settings, spec, spool.examples(labels))
+    release_freed_memory()  # the weights' copies, before the table grows
     config = copy.deepcopy(version.config)
     config.data.value_range = ()  # it belongs to the call, and leaves with it
     version = version.replace(config=config)
@@ -160,8 +162,9 @@ def _new_rows(
 ) -> tuple[Table, list[set[int]]]:
     """Returns a row for each arriving image, and the labels that format 1 learned it under."""
     known = table.rows_by_digest() if version.kind == "table" else {}
-    # The rounding of float16 is far below that of int8, and it halves the table.
-    dtype = np.float16 if version.precision == "int8" else np.float32
+    # A graph's features have length 1, so float16 rounds them by far less than images differ.
+    dtype = np.dtype(np.float16 if "graph" in version.arrays else np.float32)
+    dtype = table.features.dtype if known else dtype
     digests, own_labels, paths, older_labels, features = [], [], [], [], bytearray()
     for items, images in batches:
         own = list(map(pixel_digest, images))

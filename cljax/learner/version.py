@@ -58,6 +58,8 @@ class Table:
         return dataclasses.replace(self, **changes)
 
     def select(self, rows: np.ndarray) -> Self:
+        if rows.dtype != bool and np.array_equal(rows, np.arange(len(self))):
+            return self  # a large table is not copied for nothing
         return self.replace(**{name: column[rows] for name, column in vars(self).items()})
 
     def as_new(self) -> Self:
