@@ -21,23 +21,35 @@ def classifier(
 
     Args:
       encoders: each maps one view [1, H, W, 3] to a vector [1, D].
-      head: maps those vectors side by side, and averaged over an image's views, to outputs [1, …].
+      head: maps those vectors, side by side, to outputs [1, …], of which the last is a score [1].
       names: what the file calls those outputs.
-      has_views: whether an image may have V views below each other, in [N, V·H, W, 3].
+      has_views: whether an image may have V views below each other, in [N, V·H, W, 3]. It then
+        gets the outputs with the best score, among those of each view and of their mean vector.
       metadata: is stored in the file.
     """
     graph, shape = GraphBuilder("cljax"), shape_of(encoders[0].input[0])
+    count, width = graph.add("Shape", "images", end=1), shape_of(head.input[0])[1]
+
+    def by_image(rows: str, *sizes: int) -> str:
+        return graph.add(
+            "Reshape", rows, graph.add("Concat", count, integers([-1, *sizes]), axis=0)
+        )
+
     views = graph.add("Reshape", "images", integers([-1, *shape]))
-    vectors = [graph.add("Scan", views, body=each, num_scan_inputs=1) for each in encoders]
-    count = graph.add("Shape", "images", end=1)
-    sizes = graph.add("Concat", count, integers([-1, shape_of(head.input[0])[1]]), axis=0)
-    by_image = graph.add("Reshape", graph.add("Concat", *vectors, axis=2), sizes)
-    means = graph.add("ReduceMean", by_image, integers([1]))
-    results = graph.add_many("Scan", len(head.output), means, body=head, num_scan_inputs=1)
-    outputs = {}
+    parts = [graph.add("Scan", views, body=each, num_scan_inputs=1) for each in encoders]
+    vectors = graph.add("Concat", *parts, axis=2)
+    if has_views:
+        vectors = by_image(vectors, width)
+        vectors = graph.add(
+            "Concat", graph.add("ReduceMean", vectors, integers([1])), vectors, axis=1
+        )
+        vectors = graph.add("Reshape", vectors, integers([-1, 1, width]))
+    results = graph.add_many("Scan", len(head.output), vectors, body=head, num_scan_inputs=1)
+    best, outputs = graph.add("ArgMax", by_image(results[-1]), axis=1), {}
     for name, result, output in zip(names, results, head.output, strict=True):
-        info = tensor_info(name, np.float32, ["N", *shape_of(output)[1:]])
-        outputs[graph.add("Squeeze", result, integers([1]))] = info
+        sizes = shape_of(output)[1:]
+        chosen = graph.add("GatherND", by_image(result, *sizes), best, batch_dims=1)
+        outputs[chosen] = tensor_info(name, np.float32, ["N", *sizes])
     height = "rows" if has_views else shape[1]
     model = as_model(
         graph.graph([tensor_info("images", np.uint8, ["N", height, *shape[2:]])], outputs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from cljax.backends.plugins import has_accelerator
 from cljax.errors import UserError
 from cljax.graphs.runtime import open_session, run_each
 from cljax.learner.head import Head, HeadSettings, Sums, fit_head
-from cljax.learner.version import Table, Version
+from cljax.learner.version import Arrays, Table, Version
 
 if TYPE_CHECKING:
     from cljax.learner.network import Network
@@ -51,21 +52,21 @@ class Encoder:
             return None
         return open_session(graph["onnx"].tobytes())
 
-    def features(self, images: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns [N, D]: those that a closed-form head reads, or else the backbone's."""
+    def views(self, image: np.ndarray) -> np.ndarray:
+        return image.reshape(-1, *self._version.spec.image_shape)
+
+    def view_features(self, images: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns [V, D] for each image: what a closed-form head reads, or else the backbone's."""
+        views = list(map(self.views, images))
         if self._session:
-            return self._mean_over_views(functools.partial(run_each, self._session), images)
-        return self._mean_over_views(self.network.features, images)
+            rows = run_each(self._session, itertools.chain(*views))
+        else:
+            rows = self.network.features(np.concatenate(views))
+        return np.split(rows, np.cumsum(list(map(len, views)))[:-1])
 
-    def has_content(self, images: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns, for each image, whether some view of it is neither blank nor noise."""
-        return self._mean_over_views(has_content, images)[:, 0] > 0
-
-    def _mean_over_views(self, function: Any, images: Sequence[np.ndarray]) -> np.ndarray:
-        shape = self._version.spec.image_shape
-        counts = np.array([len(image) // shape[0] for image in images])
-        rows = function(np.concatenate(images).reshape(-1, *shape))
-        return np.add.reduceat(rows, np.cumsum(counts) - counts) / np.float32(counts[:, None])
+    def features(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns [N, D], the mean over each image's views."""
+        return np.stack([rows.mean(axis=0) for rows in self.view_features(images)])
 
 
 def has_content(images: Any) -> Any:
@@ -97,14 +98,29 @@ def classify(
         probabilities = softmax(encoder.network.logits(np.stack(images)))
         scores = probabilities.max(axis=1)
     else:
-        features = encoder.features(images)
         arrays = version.arrays.get("head") or version.arrays["stored_head"]
+        pairs = zip(encoder.view_features(images), map(encoder.views, images), strict=True)
+        features = np.stack([_most_familiar(arrays, *pair) for pair in pairs])
         rows = np.float64(features)  # so that the batch has no say in the rounding of a result
         probabilities = softmax(rows @ arrays["weights"] + arrays["biases"]).astype(np.float32)
         scores = Head(**arrays).familiarity(rows) if judges else probabilities.max(axis=1)
     if judges:
-        scores = np.float32(scores) * encoder.has_content(images)
+        is_picture = [has_content(encoder.views(image)).any() for image in images]
+        scores = np.where(is_picture, scores, 0).astype(np.float32)
     return probabilities, scores, features
+
+
+def _most_familiar(head: Arrays, features: np.ndarray, views: np.ndarray) -> np.ndarray:
+    """Returns the `features` [V, D] of one of the views, or their mean.
+
+    The mean suits a model that was taught wide images. One that was taught ordinary photos knows
+    the view with the object in it better. A blank view is never chosen.
+    """
+    if len(views) == 1:
+        return features[0]
+    candidates = np.vstack([features.mean(axis=0), features])
+    scores = Head(**head).familiarity(candidates) * np.append(1, has_content(views))
+    return candidates[scores.argmax()]
 
 
 def threshold_of(version: Version, keep: float) -> float | None:

@@ -17,6 +17,7 @@ from support import tiny_config
 
 import cljax
 from cljax.data.sources import bundled
+from cljax.learner.head import Head
 
 HOSTILE = '<b>"it\'s" & $HOME'
 
@@ -149,6 +150,16 @@ def test_images_that_differ_only_at_an_end_are_told_apart(is_tall, teach, tmp_pa
         teach(tmp_path, images[:40], labels=labels[:40]).evaluate(images[40:], labels[40:]).accuracy
         == 100
     )
+
+
+def test_a_model_of_ordinary_images_finds_one_anywhere_in_a_wide_image(shop, digits):
+    model, images = cljax.load("model"), np.load(digits)["x_test"]
+    images = np.array([Image.fromarray(image).resize((16, 16)) for image in images])
+    at_the_end = np.pad(images, [(0, 0), (0, 0), (48, 0)])
+    labels = [[each.label for each in model.predict(x)] for x in (images, at_the_end)]
+    head = Head(**model.store.version().arrays["head"])
+    of_means = np.take(model.class_names, head.logits(model.embed(at_the_end).features).argmax(1))
+    assert np.mean(np.equal(*labels)) > 2 * np.mean(of_means == labels[0]) > 0
 
 
 def test_a_trained_method_sees_all_of_a_wide_image(digits, tmp_path):
