@@ -33,7 +33,13 @@ class Encoder:
         if version.kind == "trained":
             return version is self._version
         own, other = (
-            (each.fingerprint, each.precision, each.config, each.spec.image_shape)
+            (
+                each.fingerprint,
+                each.precision,
+                each.config,
+                each.spec.image_shape,
+                each.spec.pretrained_options,
+            )
             for each in (self._version, version)
         )
         return own == other

@@ -17,7 +17,7 @@ from cljax.memory.familiarity import (
     held_out_familiarities,
     unit_rows,
 )
-from cljax.memory.folds import cluster_folds, copy_folds, group_rows
+from cljax.memory.folds import Fold, cluster_folds, copy_folds, group_rows
 from cljax.memory.solvers import Array
 from cljax.memory.sums import Sums
 
@@ -90,6 +90,11 @@ def fit_head(
             sums = sums.relabelled(ranks, classes)
             total = Sums.pooled([total, sums])
             folds = [fold._replace(rest=Sums.pooled([fold.rest, sums])) for fold in folds]
+            if not folds and (rows := sums.counts[labels] > 0).any():
+                # With one row of each class, the sums are all that it can be judged against.
+                rest = total.without_rows(features, np.where(rows, labels, -1))
+                folds = [Fold(features[rows].astype(np.float32), labels[rows], rest)]
+                held_out, noise = held_out_familiarities(folds)
         calibration = calibrate(folds, copy_folds(features, labels, total, copies), settings, noise)
         weights, biases = calibration.solve(total)
         whitened = WhitenedClasses.of(total)

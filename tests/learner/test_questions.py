@@ -50,6 +50,16 @@ def test_other_digits_are_unknown_and_the_chosen_share_of_known_ones_is_kept(sam
     assert kept(test[4:], keep=0.5) < 0.15
 
 
+def test_sums_with_one_sampled_image_a_class_still_set_a_threshold(sample, tmp_path):
+    train, test = map(np.concatenate, sample)
+    fields = {"model.pretrained": "", "method.filters": 8, "method.held_out_per_class": 1}
+    model = cljax.learn(
+        tmp_path, train, labels=np.arange(600) // 60, overrides=fields, sums_only=True
+    )
+    kept = np.mean([each.label != "" for each in model.predict(test, keep=0.5)])
+    assert 0.3 < kept < 0.9
+
+
 def test_a_threshold_parts_the_printed_familiarities(shop, cli):
     scores = [each.familiarity for each in cljax.load("model").predict(shop / "test", unknown=True)]
     output = cli("predict", "model", shop / "test", "--threshold", np.median(scores)).out
