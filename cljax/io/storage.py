@@ -18,7 +18,7 @@ from cljax.io.paths import BucketError, check_fit_for_states, reaching
 from cljax.io.paths import absolute as absolute
 from cljax.io.paths import is_remote as is_remote
 
-FORMAT_VERSION = 3
+FORMAT_VERSION, MODEL_FORMAT_VERSION = 2, 3  # of runs, and of taught models
 
 # By their text, because TensorStore reports them all as a ValueError, and SQLite in its own words.
 _FULL = "No space left on device|Disk quota exceeded|File too large|database or disk is full"
@@ -36,11 +36,11 @@ def cache_dir() -> Path:
     return Path(folder).expanduser()
 
 
-def check_format_version(version: int, path: epath.Path) -> None:
-    if version > FORMAT_VERSION:
+def check_format_version(version: int, path: epath.Path, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise UserError(
             f"{path} has format version {version}, and this cljax reads up to version "
-            f"{FORMAT_VERSION}. Upgrade cljax."
+            f"{newest}. Upgrade cljax."
         )
 
 
@@ -119,7 +119,7 @@ def write_json(path: epath.Path, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
-def read_json(path: epath.Path) -> dict[str, Any]:
+def read_json(path: epath.Path, newest_format: int = FORMAT_VERSION) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except BucketError:
@@ -130,7 +130,7 @@ def read_json(path: epath.Path) -> dict[str, Any]:
         ) from error
     if not isinstance(value, dict):
         raise UserError(f"{path} was not written by cljax. Choose another folder.")
-    check_format_version(value.get("format_version", FORMAT_VERSION), path)
+    check_format_version(value.get("format_version", FORMAT_VERSION), path, newest_format)
     return value
 
 

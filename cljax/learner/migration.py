@@ -28,7 +28,7 @@ from cljax.config import resolve
 from cljax.data.tasks import DataSpec
 from cljax.errors import Damaged, UserError
 from cljax.experiment.run_folder import RunFolder
-from cljax.io.storage import cache_dir, read_json
+from cljax.io.storage import MODEL_FORMAT_VERSION, cache_dir, read_json
 from cljax.learner.head import Sums
 from cljax.learner.version import Call, Table, Version
 
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 def applies(folder: epath.Path) -> bool:
     """Whether the folder holds a model of an older format, or a run that is no model yet."""
     if (folder / "model.json").exists():
-        return read_json(folder / "model.json").get("format_version", 0) < 3
+        return read_json(folder / "model.json", MODEL_FORMAT_VERSION).get("format_version", 0) < 3
     states = {path.name for path in (folder / "states").glob("*")}
     if states and "unfinished" not in states:
         raise UserError(

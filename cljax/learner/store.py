@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cljax.errors import CljaxError, Damaged, UserError, first_line
-from cljax.io.storage import FORMAT_VERSION, absolute, is_refusal, write_failure, write_json
+from cljax.io.storage import MODEL_FORMAT_VERSION, absolute, is_refusal, write_failure, write_json
 from cljax.learner import database, migration
 from cljax.learner.version import Arrays, Call, Table, Version
 
@@ -128,7 +128,7 @@ class Store:
             database.replace_file(self._file, history)
             # From here on an older format's files do not count, and an older cljax refuses.
             if migration.applies(self.folder) or not (self.folder / "model.json").exists():
-                write_json(self.folder / "model.json", {"format_version": FORMAT_VERSION})
+                write_json(self.folder / "model.json", {"format_version": MODEL_FORMAT_VERSION})
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

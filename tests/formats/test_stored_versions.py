@@ -10,9 +10,10 @@ from saves import assert_equal_up_to_rounding, saved_arrays
 
 import cljax
 from cljax.experiment.run_folder import RunFolder
+from cljax.io.storage import FORMAT_VERSION
 
 
-@pytest.fixture(autouse=True, params=(1, 2), ids="version{}".format)
+@pytest.fixture(autouse=True, params=range(1, FORMAT_VERSION + 1), ids="version{}".format)
 def inside_the_archive(request, tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).parent / f"version{request.param}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)

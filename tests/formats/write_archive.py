@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python tests/formats/write_archive.py
 
-Run it once for each format version that is released, and never replace an archive.
+Run it once for each format version, and never replace an archive.
 """
 
 import contextlib

@@ -16,7 +16,6 @@ from checkpoints import write_checkpoint
 from support import tiny_config, write_digits
 
 import cljax
-from cljax.io.storage import FORMAT_VERSION
 
 
 def described(model, images):
@@ -58,11 +57,12 @@ def write_models():
 
 
 def main():
-    archive = Path(__file__).resolve().parent / f"version{FORMAT_VERSION}_models"
+    here = Path(__file__).resolve().parent
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_digits("digits.npz")
         Path("histories.json").write_text(json.dumps(write_models()))
-        shutil.make_archive(str(archive), "zip")
+        version = json.loads(Path("table/model.json").read_text())["format_version"]
+        shutil.make_archive(str(here / f"version{version}_models"), "zip")
 
 
 if __name__ == "__main__":
