@@ -62,7 +62,9 @@ def learn(
                 raise write_failure(folder, error) from error
             stack.callback(batches.close)
         version = before or _new_model(request, names, labels, image_format, batches)
-        new, older_labels = _new_rows(version, table, encoder or Encoder(version), batches, labels)
+        new, older_labels = _new_rows(
+            version, table, encoder or Encoder(version), batches, labels, count
+        )
         rows = np.arange(len(new))
         if not request.again:
             relabels_in = folder if version.kind == "table" else None
@@ -83,6 +85,7 @@ def learn(
             examples = batches.examples(labels).select(rows)
             examples = dataclasses.replace(examples, labels=new.labels.astype(np.int32))
             version = trained_further(version, request.settings, examples)
+    release_freed_memory()  # the encoder's, before the head is fitted
     if version.kind == "sums":
         version = with_summed_rows(version, known, new)
     if version.kind != "table":
@@ -159,13 +162,15 @@ def _new_rows(
     encoder: Encoder,
     batches: Iterable[Batch],
     labels: dict[str, int],
+    count: int,
 ) -> tuple[Table, list[set[int]]]:
-    """Returns a row for each arriving image, and the labels that format 1 learned it under."""
+    """Returns a row for each of up to `count` images, and the labels that format 1 gave each."""
     known = table.rows_by_digest() if version.kind == "table" else {}
     # A graph's features have length 1, so float16 rounds them by far less than images differ.
     dtype = np.dtype(np.float16 if "graph" in version.arrays else np.float32)
     dtype = table.features.dtype if known else dtype
-    digests, own_labels, paths, older_labels, features = [], [], [], [], bytearray()
+    digests, own_labels, paths, older_labels = list[bytes](), [], [], []
+    features = np.zeros((count, 0), dtype)
     for items, images in batches:
         own = list(map(pixel_digest, images))
         digests += own
@@ -175,10 +180,12 @@ def _new_rows(
         if version.kind != "trained":
             unseen = [images[row] for row, digest in enumerate(own) if digest not in known]
             encoded = iter(encoder.features(unseen).astype(dtype) if unseen else ())
-            for digest in own:
-                row = table.features[known[digest][0]] if digest in known else next(encoded)
-                features += row.tobytes()
-    matrix = np.frombuffer(features, dtype).reshape(len(digests), -1 if features else 0)
+            rows = [table.features[known[x][0]] if x in known else next(encoded) for x in own]
+            if not features.size:  # made once, since a growing array would leave holes in memory
+                features = np.empty((count, len(rows[0])), dtype)
+            features[len(digests) - len(own) : len(digests)] = rows
     paths = [os.path.abspath(path) if os.path.isfile(path) else path for path in paths]
     new = Table.bare(digests, own_labels, len(version.calls))
-    return new.replace(paths=np.array(paths, object), features=matrix), older_labels
+    return new.replace(
+        paths=np.array(paths, object), features=features[: len(digests)]
+    ), older_labels
