@@ -25,6 +25,7 @@ from cljax.data.tasks import DataSpec
 from cljax.io.storage import is_remote, write_bytes
 from cljax.learner.version import Arrays, Call, Table, Version
 
+PARTIAL_FILE = ".model.db.partial"  # a new database, until it is whole
 _SCHEMA = """
 PRAGMA page_size = 16384;
 PRAGMA auto_vacuum = FULL;
@@ -59,7 +60,7 @@ def transaction(file: epath.Path, mode: str = "read") -> Iterator[Connection]:
 
 def replace_file(file: epath.Path, history: Iterable[tuple[Version, Table]]) -> None:
     """Puts a new database in the file's place, so that no byte of anything else remains."""
-    partial = file if is_remote(file) else file.with_name(f".{file.name}.partial")
+    partial = file if is_remote(file) else file.with_name(PARTIAL_FILE)
     if not is_remote(file):
         Path(partial).touch()  # SQLite would not let the umask give the group its rights
         if file.exists():

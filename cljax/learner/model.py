@@ -13,7 +13,7 @@ from cljax.data.readers.options import ReadOptions
 from cljax.data.spool import Batch
 from cljax.errors import UserError
 from cljax.io.storage import absolute, exclusive, folder_bytes, write_bytes
-from cljax.learner import corrections, evaluating, inputs, learning, migration
+from cljax.learner import corrections, evaluating, inputs, learning
 from cljax.learner.classifier import KEPT_SHARE, Encoder, classify, threshold_of, with_head
 from cljax.learner.inputs import Images
 from cljax.learner.scores import Evaluation
@@ -179,14 +179,7 @@ class Model:
     def undo(self) -> "Model":
         """Takes back the last change."""
         with self._locked():
-            if not self.store.version().undo:
-                raise UserError(
-                    f"The model in {self.store.folder} has no earlier version to return to."
-                )
-            if migration.applies(self.store.folder):
-                self.store.read(back=1)  # reports damage, which the upgrade would pass over
-                self.store.upgrade()
-            version, table = self.store.read(back=1)
+            version, table = self.store.earlier()
             self.store.commit(with_head(version, table), table, replaced=2)
         return self
 

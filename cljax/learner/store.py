@@ -13,7 +13,6 @@ from cljax.learner.version import Arrays, Call, Table, Version
 
 PICTURE, PAGE = "confusion.png", "evaluation.html"
 UNDO_STEPS = 10
-_PARTIAL = ".model.db.partial"
 
 
 class Store:
@@ -91,17 +90,26 @@ class Store:
                 self._last_read = last = (back, rows), version, Table.bare()
             return last[1], database.read_table(file, last[1]) if with_table else last[2]
 
+    def earlier(self) -> tuple[Version, Table]:
+        """Returns the version before the last change, ready to be committed in its place."""
+        if not self.version().undo:
+            raise UserError(f"The model in {self.folder} has no earlier version to return to.")
+        if migration.applies(self.folder):
+            self.read(back=1)  # reports damage, which the upgrade would pass over
+            self._upgrade()
+        return self.read(back=1)
+
     def commit(self, version: Version, table: Table, replaced: int = 0) -> None:
         """Adds a version, in place of the `replaced` latest ones."""
         if not self.exists():
             return self._rewrite([(version, table)])
-        self.upgrade()
+        self._upgrade()
         with self._writing(), database.transaction(self._file, "write") as file:
             numbers = [number for number, _, _ in database.list_versions(file)]
             database.add_version(file, version, table, self._arrays)
             database.delete_unused(file, numbers[:replaced] + numbers[replaced + UNDO_STEPS :])
 
-    def upgrade(self) -> None:
+    def _upgrade(self) -> None:
         """Rewrites a model of an older format, or a run's last state, in the current format."""
         if migration.applies(self.folder):
             self._rewrite(migration.history(self.read, len(self.version().undo)))
@@ -134,11 +142,11 @@ class Store:
     def _writing(self) -> Iterator[None]:
         """Also clears away what a killed or a failed change has left."""
         try:
-            self._remove(_PARTIAL)
+            self._remove(database.PARTIAL_FILE)
             try:
                 yield
             finally:
-                self._remove(_PARTIAL)
+                self._remove(database.PARTIAL_FILE)
         except (OSError, sqlite3.Error) as error:
             raise write_failure(self._file, error) from error
         with contextlib.suppress(OSError):  # the change is made, and a purge insists on this
