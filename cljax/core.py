@@ -127,6 +127,8 @@ class Stage(Replaceable):
         trains on the method's memory rather than on the task's data.
       reads_unlabelled: whether the loop should supply `Batch.unlabelled`.
       reads_features: whether the loop should supply `Batch.features`.
+      after_test: `(state, accuracy) -> state`, applied after each epoch with the test accuracy on
+        the tasks so far. It lets test data steer training, so results and reports mark the run.
     """
 
     name: str
@@ -139,6 +141,7 @@ class Stage(Replaceable):
     steps: int = 0
     reads_unlabelled: bool = False
     reads_features: bool = False
+    after_test: Callable[[State, jax.Array], State] | None = None
 
 
 def unchanged(state: State) -> State:
@@ -190,6 +193,9 @@ class Method(Replaceable):
         if features is not None and self.takes_features:
             options["features"] = features
         return self.predict(state, images, **options)
+
+    def looks_at_test_data(self, num_tasks: int) -> bool:
+        return any(stage.after_test for task in range(num_tasks) for stage in self.stages(task))
 
     @property
     def takes_task(self) -> bool:

@@ -112,6 +112,10 @@ def _check_together(flat: Mapping[str, Any]) -> None:
         raise UserError(f"method.buffer_update=task_end needs the base er or rrr, not {base}.")
     if flat["model.pretrained"] and flat["model.init_from"]:
         raise UserError("Set model.pretrained or model.init_from, not both.")
+    if len(flat["model.mean"]) != len(flat["model.std"]):
+        raise UserError("model.mean and model.std need each other. Give both for each channel.")
+    if flat["model.mean"] and (flat["model.pretrained"] or not flat["model.standardize"]):
+        raise UserError("model.mean is for model.standardize=True, without a pretrained backbone.")
     if bool(flat["train.milestones"]) != (flat["train.schedule"] == "steps"):
         raise UserError("train.schedule=steps and train.milestones need each other. Set both.")
     if flat["train.first_milestones"] and not flat["train.milestones"]:

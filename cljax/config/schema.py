@@ -174,6 +174,8 @@ FIELDS: dict[str, Field] = {
     "model.channels": sizes(64, 128, 256),
     #: The side of the kernels in `convnet`.
     "model.kernel_size": choice(2, 1, 3),
+    #: How the kernels of `convnet` start: Xavier normal, or uniform as is PyTorch's default.
+    "model.kernel_init": choice("xavier", "pytorch"),
     #: The dropout rate in each block of `convnet`.
     "model.dropout": fraction(0.2),
     #: The channels of the first stage of `resnet18` or of the last stage of `resnet32`, or the
@@ -184,6 +186,11 @@ FIELDS: dict[str, Field] = {
     #: Whether to standardise each channel by its mean and deviation in the first task. Otherwise
     #: pixels lie in [0, 1].
     "model.standardize": switch(False),
+    #: Each channel's mean for `model.standardize`, in place of the first task's, for pixels in
+    #: [0, 1].
+    "model.mean": tuple_of("numbers from 0 to 1", lambda x: _is_number(x) and 0 <= x <= 1),
+    #: Each channel's standard deviation, given together with `model.mean`.
+    "model.std": tuple_of("numbers above 0 and up to 1", lambda x: _is_number(x) and 0 < x <= 1),
     #: The type in which the layers compute. Parameters stay `float32`.
     "model.dtype": choice("float32", "bfloat16"),
     #: The first layer of `resnet18`. `cifar` is a 3×3 convolution, and `imagenet` is a 7×7

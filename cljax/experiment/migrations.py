@@ -29,6 +29,7 @@ _FIRST_FIELDS = {
 _LATER_METHOD_FIELDS = {
     "analytic": ("columns", "components", "head"),
     "er_ace": ("cosine_scale", "unseen_classes"),
+    "owm": ("weight_epochs", "epoch_choice", "head"),
     "tarc_plus": ("buffer_head", "head_ridge", "head_mirror", "own_statistics"),
 }
 

@@ -11,7 +11,8 @@ from cljax.data.tasks import DataSpec
 from cljax.errors import UserError, first_line
 from cljax.io.plugins import import_object
 from cljax.models.backbone import traits_of
-from cljax.models.convnet import ConvNet
+from cljax.models.convnet import ConvNet, xavier_normal
+from cljax.models.layers import fan_in_uniform
 from cljax.models.mlp import MLP
 from cljax.models.network import Network, classifier
 from cljax.models.pretrained import pretrained_backbone
@@ -29,9 +30,9 @@ def build_network(model: ConfigDict, spec: DataSpec, seed: int = 0) -> Network:
     elif model.name == "mlp":
         backbone = MLP(model.hidden, model.use_bias)
     elif model.name == "convnet":
-        backbone = ConvNet(
-            model.channels, model.hidden, model.kernel_size, model.dropout, model.use_bias
-        )
+        sizes = model.channels, model.hidden, model.kernel_size
+        kernel_init = fan_in_uniform if model.kernel_init == "pytorch" else xavier_normal
+        backbone = ConvNet(*sizes, model.dropout, model.use_bias, kernel_init)
     elif model.name == "resnet32":
         backbone = ResNet((5, 5, 5), model.width // 4, padded_shortcuts=True)
     elif model.name == "vit":

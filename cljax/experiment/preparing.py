@@ -62,7 +62,15 @@ def wanted_format(config: ConfigDict, begun: DataSpec | None = None) -> ImageFor
 def make_spec(
     config: ConfigDict, first: Task, class_names: Sequence[str], image_format: ImageFormat
 ) -> DataSpec:
-    return with_card(config, describe(first, class_names).with_format(image_format))
+    spec = describe(first, class_names).with_format(image_format)
+    if config.model.mean:
+        if len(config.model.mean) != spec.image_shape[2]:
+            raise UserError(
+                "model.mean and model.std need one number for each channel, so "
+                f"{spec.image_shape[2]}, not {len(config.model.mean)}."
+            )
+        spec = dataclasses.replace(spec, mean=config.model.mean, std=config.model.std)
+    return with_card(config, spec)
 
 
 def with_card(config: ConfigDict, spec: DataSpec) -> DataSpec:

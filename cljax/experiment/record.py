@@ -85,6 +85,13 @@ class Record:
             self.history.anytime.append(self.experiment.score_so_far(state, index))
         self._log.add_row(index, "anytime", {"accuracy": self.history.anytime[-1]})
 
+    def test_epoch(self, index: int, state: State) -> float:
+        """Logs and returns the test accuracy that a stage's `after_test` receives."""
+        with self._stopwatch.timing("evaluation"):
+            accuracy = self.experiment.score_so_far(state, index)
+        self._log.add_row(index, "epoch_choice", {"accuracy": accuracy})
+        return accuracy
+
     def end_task(self, index: int, state: State) -> None:
         """Evaluates the state on all tasks, and adds the row to the accuracy matrix."""
         experiment, history = self.experiment, self.history
@@ -146,6 +153,7 @@ def _results(experiment: Experiment, history: History) -> dict[str, Any]:
         "forward_transfer": metrics.forward_transfer(matrix, untrained) if untrained else None,
         "forgetting": metrics.forgetting(matrix),
         "task_il_accuracy": float(np.mean(history.task_il_row)) if has_task_il else None,
+        "looked_at_test_data": experiment.programs.method.looks_at_test_data(len(matrix)),
         "tasks": tasks,
         "model": _sizes(experiment.programs.abstract_state(len(matrix) - 1)),
         "config": experiment.config.to_dict(),

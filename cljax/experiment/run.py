@@ -25,7 +25,7 @@ from cljax.training.devices import (
     largest_over_hosts,
     on_every_host,
 )
-from cljax.training.loop import Loop
+from cljax.training.loop import Chunk, Loop
 from cljax.training.profiling import Profiler
 from cljax.training.signals import StopRequest, stop_requests
 
@@ -120,15 +120,25 @@ def _train(loop: Loop, records: Sequence[Record], stop: StopRequest) -> None:
         for index in range(history.position.task, len(tasks)):
             with contextlib.closing(loop.learn(tasks[index], history.position)) as chunks:
                 for chunk in chunks:
-                    for member, record in enumerate(records):
-                        record.add_chunk(loop.chunk_of(chunk, member))
-                        if chunk.is_scored:
-                            record.score_within_task(index, loop.state_of(member))
+                    _record_chunk(loop, records, chunk)
                     show_chunk(bar, chunk, f"Task {index + 1}/{len(tasks)} ")
                     saver.save_if_due(f"task {index + 1}, at {chunk.stage_name}")
             for member, record in enumerate(records):
                 record.end_task(index, loop.state_of(member))
             saver.save_if_due(f"task {index + 1}, at end of task", task_ended=True)
+
+
+def _record_chunk(loop: Loop, records: Sequence[Record], chunk: Chunk) -> None:
+    """Logs the chunk for each run, and evaluates the runs if the chunk asks for it."""
+    task, accuracies = chunk.position.task, []
+    for member, record in enumerate(records):
+        record.add_chunk(loop.chunk_of(chunk, member))
+        if chunk.is_scored:
+            record.score_within_task(task, loop.state_of(member))
+        if chunk.is_tested:
+            accuracies.append(record.test_epoch(task, loop.state_of(member)))
+    if accuracies:
+        loop.report_test(chunk, accuracies)
 
 
 class _Checkpointer:

@@ -173,6 +173,8 @@ def first_version(config: ConfigDict, spec: DataSpec, examples: Examples) -> Ver
     task = _task(examples)
     spec = make_spec(config, task, spec.class_names, spec.image_format)
     programs = make_programs(config, spec)
+    if programs.method.looks_at_test_data(1):
+        raise UserError("A taught model has no test data to choose an epoch on. Drop that setting.")
     method, state = programs.method, programs.init()
     if not isinstance(method, ClosedForm):
         version = Version(config, spec, "trained", precision=config.model.dtype)

@@ -114,14 +114,7 @@ def orthogonal_projection() -> optax.GradientTransformationExtraArgs:
         **_: Any,
     ) -> tuple[PyTree, Any]:
         flat, projectors, factors = flatten_dict(updates), dict(state), factors or {}
-        layers: dict[LayerPath, Update] = {}
-        for path, rows in mean_inputs.items():
-            if rows is None:
-                continue
-            if (name := layer_name(path)) not in projectors:
-                raise ValueError(f"No projector for {name}: give `init` the tree under 'params'.")
-            strength = alpha[path] if isinstance(alpha, Mapping) else alpha
-            layers[path] = projectors[name], _with_constant(rows, (*path, "bias") in flat), strength
+        layers = _updates_by_layer(projectors, updates, mean_inputs, alpha)
         whole = {layer_name(path): layers[path] for path in layers if path not in factors}
         projectors |= zip(whole, update_projectors(list(whole.values())), strict=True)
         for path, (projector, rows, strength) in layers.items():
@@ -142,6 +135,35 @@ def orthogonal_projection() -> optax.GradientTransformationExtraArgs:
         return unflatten_dict(flat), projectors
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def protect_inputs(
+    projectors: dict[str, Projector],
+    params: PyTree,
+    mean_inputs: PerLayer,
+    alpha: Mapping[LayerPath, ArrayLike],
+) -> dict[str, Projector]:
+    """Updates the projectors as `orthogonal_projection` does, and projects no gradient."""
+    layers = _updates_by_layer(projectors, params, mean_inputs, alpha)
+    updated = update_projectors(list(layers.values()))
+    return projectors | dict(zip(map(layer_name, layers), updated, strict=True))
+
+
+def _updates_by_layer(
+    projectors: Mapping[str, Projector],
+    params: PyTree,
+    mean_inputs: PerLayer,
+    alpha: ArrayLike | Mapping[LayerPath, ArrayLike],
+) -> dict[LayerPath, Update]:
+    flat, layers = flatten_dict(params), {}
+    for path, rows in mean_inputs.items():
+        if rows is None:
+            continue
+        if (name := layer_name(path)) not in projectors:
+            raise ValueError(f"No projector for {name}: give `init` the tree under 'params'.")
+        strength = alpha[path] if isinstance(alpha, Mapping) else alpha
+        layers[path] = projectors[name], _with_constant(rows, (*path, "bias") in flat), strength
+    return layers
 
 
 def _with_constant(rows: jax.Array, has_bias: bool) -> jax.Array:

@@ -1,26 +1,27 @@
 """Orthogonal weight modification (Zeng et al., 2019), with S²C²IL's smoothing as an option."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 
-from cljax.backends.keys import split
 from cljax.config.benchmarks import CONVNET, DISJOINT_MNIST, LARGE_BATCHES, NARROW, PHOTOS
-from cljax.config.parameters import Count, Fraction, Positive, Rates
+from cljax.config.parameters import Count, Fraction, Positive, Rates, Weight
 from cljax.config.registry import register
 from cljax.core import Batch, Method, Metrics, PyTree, Stage, State
 from cljax.data.augment import to_float
-from cljax.memory.projection import mean_rows, orthogonal_projection, projector_sizes
-from cljax.models.network import eval_forward, train_forward
-from cljax.models.taps import LayerPath, PerLayer, tap_layers, zero_offsets
-from cljax.objectives import cross_entropy, masked_mean
+from cljax.errors import UserError
+from cljax.memory.projection import orthogonal_projection, projector_sizes, protect_inputs
+from cljax.methods.ridge_head import with_ridge_head
+from cljax.models.network import eval_forward
+from cljax.models.taps import LayerPath, PerLayer
+from cljax.steps.best_epoch import with_best_test_epoch
 from cljax.steps.coverage import check_coverage, check_projectors_fit
+from cljax.steps.projected import Factors, backward, clip_each_layer, clip_factor, mean_inputs
 from cljax.steps.setup import Setup
-
-Factors = dict[LayerPath, tuple[jax.Array, jax.Array]]
 
 _PRESETS = {
     "*": {"method.sigma": 0.9, "method.sigma_ratio": 0.95},
@@ -67,6 +68,9 @@ def owm(
     sigma: Positive = 1.0,
     sigma_ratio: Positive = 0.9,
     smoothing_epochs: Count = 10,
+    weight_epochs: Weight = 0.0,
+    epoch_choice: Literal["last", "test"] = "last",
+    head: Literal["dense", "ridge"] = "dense",
 ) -> Method:
     """Projects each layer's gradient away from the inputs that the layer has seen so far.
 
@@ -90,7 +94,15 @@ def owm(
       sigma: the σ of the blur at the start of each task.
       sigma_ratio: the number that σ is divided by every `smoothing_epochs` epochs.
       smoothing_epochs: the number of epochs between changes of σ.
+      weight_epochs: if above 0, the weights and σ stop changing after this many epochs of each task
+        but the first. The projectors still see all epochs.
+      epoch_choice: the epoch whose weights a task ends with. `test` is the authors' rule, which
+        takes the best one on the test data. Results and reports mark such a run.
+      head: `ridge` replaces the dense layers by a ridge regression on the square root of their
+        input, which is solved in closed form. The network then trains in the first task only.
     """
+    if head == "ridge" and epoch_choice == "test":
+        raise UserError("method.head=ridge has no epoch to choose. Drop method.epoch_choice.")
     setup.require_boundaries("OWM")
     if smoothing:
         setup.require_maps("OWM's smoothing", "method.smoothing=False")
@@ -101,6 +113,8 @@ def owm(
     dense_layers = [path for path in sizes if flatten_dict(shapes)[*path, "kernel"].ndim == 2]
     projection = orthogonal_projection()
     optimizer = setup.optimizer_for("sgd", lambda rate: optax.sgd(rate, momentum))
+    stops_early = 0 < weight_epochs < setup.epochs
+    weight_share = weight_epochs / setup.epochs if stops_early else 1.0
 
     def alpha_of(path: LayerPath, progress: jax.Array) -> jax.Array:
         if path not in dense_layers:
@@ -119,11 +133,15 @@ def owm(
         state = state.with_memory(projectors=projection.init(setup.trained(state.params)))
         return optimizer.init(state.with_memory(sigma=jnp.float32(sigma)) if smoothing else state)
 
+    def covered(rows: PerLayer, progress: jax.Array) -> tuple[PerLayer, PerLayer]:
+        """Returns the mean inputs and the α of the layers that have a projector."""
+        rows = {path: mean for path, mean in rows.items() if path in sizes}
+        return rows, {path: alpha_of(path, progress) for path in rows}
+
     def project(
         state: State, batch: Batch, tree: PyTree, rows: PerLayer, factors: Factors | None
     ) -> tuple[PyTree, State]:
-        rows = {path: mean for path, mean in rows.items() if path in sizes}
-        alpha = {path: alpha_of(path, batch.progress) for path in rows}
+        rows, alpha = covered(rows, batch.progress * jnp.where(state.task > 0, weight_share, 1))
         tree, projectors = projection.update(
             tree, state.memory["projectors"], mean_inputs=rows, alpha=alpha, factors=factors
         )
@@ -134,21 +152,27 @@ def owm(
             state = state.with_memory(
                 sigma=sigma / sigma_ratio ** (batch.epoch // smoothing_epochs)
             )
-        gradients, rows, factors, batch_stats, metrics = _backward(
+        gradients, rows, factors, batch_stats, metrics = backward(
             setup, state, batch, key, blur(state)
         )
         params, gradients = state.params, setup.trained(gradients)
         if clip_first:
-            gradients, factors = _clip_each_layer(gradients, factors, clip_norm)
+            gradients, factors = clip_each_layer(gradients, factors, clip_norm)
         if setup.optimizer is None:
             gradients, state = project(state, batch, gradients, rows, factors)
         if not clip_first:
-            gradients = optax.tree.scale(_clip_factor(gradients, clip_norm), gradients)
+            gradients = optax.tree.scale(clip_factor(gradients, clip_norm), gradients)
         updates, state = optimizer.updates(state, batch, params, gradients, value=metrics["loss"])
         if setup.optimizer is not None:  # Adam or weight decay would undo an earlier projection
             updates, state = project(state, batch, updates, rows, None)
         moved = optimizer.moved(params, updates)
         return state.replace(params=moved, batch_stats=batch_stats), metrics
+
+    def protect(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
+        rows = mean_inputs(setup, state, batch, key, blur(state))
+        rows, alpha = covered(rows, weight_share + batch.progress * (1 - weight_share))
+        projectors = protect_inputs(state.memory["projectors"], state.params, rows, alpha)
+        return state.with_memory(projectors=projectors), {}
 
     def diagnostics(state: State) -> Metrics:
         projectors = state.memory["projectors"]
@@ -160,52 +184,15 @@ def owm(
         )["class"]
 
     begin = (lambda state, key: optimizer.init(state)) if restart_momentum else None
-    stage = Stage("owm", setup.epochs, step, begin=begin, diagnostics=diagnostics)
-    return Method(init=init, stages=setup.each_task(stage), predict=predict, setup=setup)
+    training = Stage("owm", setup.epochs, step, begin=begin, diagnostics=diagnostics)
+    protecting = Stage("projectors", setup.epochs - weight_epochs, protect, diagnostics=diagnostics)
 
+    def stages(task: int) -> Sequence[Stage]:
+        if task > 0 and stops_early:
+            return training.replace(epochs=weight_epochs), protecting
+        return (training.replace(epochs=setup.epochs_of(task)),)
 
-def _backward(
-    setup: Setup, state: State, batch: Batch, key: jax.Array, options: dict[str, Any]
-) -> tuple[PyTree, PerLayer, Factors, PyTree, Metrics]:
-    """Returns the gradients, mean inputs, factors, batch statistics and metrics of one batch.
-
-    A dense layer's factors are its inputs X and its output gradients Δ, whose product XᵀΔ is its
-    gradient. Projecting X is cheaper than projecting that product.
-    """
-    augment_key, dropout_key = split(key)
-    images = setup.training_inputs(batch.images, augment_key)
-
-    def forward(params: PyTree) -> tuple[dict[str, jax.Array], PyTree]:
-        return train_forward(
-            setup.network, params, state.batch_stats, images, batch.mask, dropout_key, **options
-        )
-
-    def loss_of(params: PyTree, offsets: PerLayer) -> tuple[jax.Array, Any]:
-        (outputs, batch_stats), taps, _ = tap_layers(
-            lambda: forward(params), offsets, lambda layer, x: (x, mean_rows(layer, x, batch.mask))
-        )
-        loss = cross_entropy(outputs["class"], batch.labels, batch.mask)
-        accuracy = 100 * masked_mean(outputs["class"].argmax(-1) == batch.labels, batch.mask)
-        return loss, (taps, batch_stats, {"loss": loss, "accuracy": accuracy})
-
-    offsets = zero_offsets(lambda: forward(state.params))
-    (gradients, deltas), (taps, batch_stats, metrics) = jax.grad(loss_of, (0, 1), has_aux=True)(
-        state.params, offsets
-    )
-    rows = {path: mean for path, (_, mean) in taps.items()}
-    factors = {path: (taps[path][0], delta) for path, delta in deltas.items()}
-    return gradients, rows, factors, batch_stats, metrics
-
-
-def _clip_factor(tree: PyTree, limit: float) -> jax.Array:
-    return limit / jnp.maximum(optax.tree.norm(tree), limit)
-
-
-def _clip_each_layer(gradients: PyTree, factors: Factors, limit: float) -> tuple[PyTree, Factors]:
-    flat = flatten_dict(gradients)
-    scales = {
-        layer: _clip_factor([leaf for path, leaf in flat.items() if path[:-1] == layer], limit)
-        for layer in sorted({path[:-1] for path in flat})
-    }
-    clipped = unflatten_dict({path: scales[path[:-1]] * leaf for path, leaf in flat.items()})
-    return clipped, {path: (x, scales.get(path, 1) * d) for path, (x, d) in factors.items()}
+    method = Method(init=init, stages=stages, predict=predict, setup=setup)
+    if epoch_choice == "test":
+        return with_best_test_epoch(method, training.name, ["sigma"] if smoothing else [])
+    return with_ridge_head(method) if head == "ridge" else method

@@ -17,6 +17,7 @@ from cljax.models.convnet import ConvNet
 from cljax.models.network import eval_forward, merge_trees, train_forward
 from cljax.objectives import norm_penalty, squared_penalty
 from cljax.steps import pretexts
+from cljax.steps.closed_form import ClosedForm
 from cljax.steps.optimizer import Optimizer
 from cljax.steps.setup import Setup
 
@@ -173,6 +174,12 @@ def s2c2il(
         return {"shared_movement": distance / jnp.maximum(optax.tree.norm(previous), 1e-30)}
 
     stage = Stage("pretext", pretext_epochs, step, begin=begin, diagnostics=movement)
+    if isinstance(base, ClosedForm):  # its features must not move after the first task
+        return base.replace(
+            init=init,
+            first_stages=(stage, *base.first_stages),
+            stages=lambda index: base.stages(index) if index else (stage, *base.stages(0)),
+        )
     return base.replace(init=init, stages=lambda index: (stage, *base.stages(index)))
 
 

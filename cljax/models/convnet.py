@@ -24,6 +24,7 @@ class ConvBlock(nn.Module):
     dropout_rate: float
     use_bias: bool = False
     is_last: bool = False
+    kernel_init: nn.initializers.Initializer = xavier_normal
 
     @nn.compact
     def __call__(self, maps: jax.Array, train: bool, sigma: jax.Array | None = None) -> jax.Array:
@@ -37,7 +38,7 @@ class ConvBlock(nn.Module):
             self.kernel_size,
             padding=[(0, -count) for count in unused],
             use_bias=self.use_bias,
-            kernel_init=xavier_normal,
+            kernel_init=self.kernel_init,
             dtype=maps.dtype,
             name="conv",
         )(maps)
@@ -59,13 +60,15 @@ class ConvNet(Backbone):
     kernel_size: int = 2
     dropout_rate: float = 0.2
     use_bias: bool = False
+    kernel_init: nn.initializers.Initializer = xavier_normal
     head_init: ClassVar[Any] = xavier_normal
     takes_fast_keys: ClassVar[bool] = True
 
     @nn.nowrap
     def next_block(self) -> ConvBlock:
         """Returns the block that would follow the last one."""
-        return ConvBlock(2 * self.channels[-1], self.kernel_size, self.dropout_rate, self.use_bias)
+        options = self.kernel_size, self.dropout_rate, self.use_bias
+        return ConvBlock(2 * self.channels[-1], *options, kernel_init=self.kernel_init)
 
     @nn.compact
     def __call__(
@@ -80,6 +83,7 @@ class ConvNet(Backbone):
                 self.dropout_rate,
                 self.use_bias,
                 is_last,
+                self.kernel_init,
                 name=f"block{index}",
             )
             maps = block(maps, train, sigma if is_last else None)

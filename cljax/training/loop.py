@@ -49,6 +49,7 @@ class Chunk:
       diagnostics: the result of `Stage.diagnostics` after the last step.
       closes_window: whether the chunk is the last of its window. Each window gives one log row.
       is_scored: whether `Options.eval_steps` asks for an evaluation here.
+      is_tested: whether the stage asks for its test accuracy here, through `Loop.report_test`.
     """
 
     state: State
@@ -59,6 +60,7 @@ class Chunk:
     diagnostics: dict[str, np.ndarray]
     closes_window: bool
     is_scored: bool = False
+    is_tested: bool = False
 
 
 def feeder_for(options: Options, tasks: Sequence[Task], mesh: Mesh) -> Feeder:
@@ -118,6 +120,12 @@ class Loop:
             to_host(self.state.task)  # waits for the device, so that the timing is right
         self._flops += self._programs.table["end_task"].flops
 
+    def report_test(self, chunk: Chunk, accuracies: Sequence[float]) -> None:
+        """Applies the stage's `after_test`, given one test accuracy for each run in the loop."""
+        stage = self._programs.method.stages(chunk.position.task)[chunk.position.stage]
+        accuracy = np.array(accuracies, np.float32).reshape(self.state.task.shape)
+        self.state = self._programs.after_test(stage, self.state, accuracy)
+
     def _apply(self, name: str, hook: Hook) -> None:
         self.state = self._programs.hook(name, hook, self.state)
         self._flops += self._programs.table[name].flops
@@ -137,11 +145,12 @@ class Loop:
 
     def _run_stage(self, schedule: Schedule, position: Position) -> Iterator[Chunk]:
         stage, step = schedule.stage, position.step
-        scored = self._scored_steps(schedule, position)
+        scored, tested = self._scored_steps(schedule, position), schedule.tested_steps
+        pauses = sorted({*scored, *tested})
         for first, window in self._windows(schedule, step):
             end = min(first + self._feeder.length, schedule.steps)
             while step < end:
-                pause = next(iter(scored[bisect.bisect(scored, step) :]), end)
+                pause = next(iter(pauses[bisect.bisect(pauses, step) :]), end)
                 steps = min(self._chunk_steps.get(stage.name, 1), end - step, pause - step)
                 with self.profiler.watching(stage.name) if self.profiler else nullcontext():
                     began = self._clock()
@@ -155,7 +164,7 @@ class Loop:
                 step += steps
                 self._flops += steps * self._programs.table[stage.name].flops
                 position = dataclasses.replace(position, step=step)
-                marks = step == end, step in scored
+                marks = step == end, step in scored, step in tested
                 yield Chunk(self.state, position, stage.name, steps, metrics, diagnostics, *marks)
 
     def _with_features(self, schedule: Schedule, window: Window, start: int, stop: int) -> Window:

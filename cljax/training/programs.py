@@ -171,6 +171,12 @@ class Programs:
 
         return self._call(name, hook, apply, state, self._seed, donate=True)
 
+    def after_test(self, stage: Stage, state: State, accuracy: np.ndarray) -> State:
+        assert stage.after_test
+        inputs = state, to_devices(accuracy, self.mesh)
+        name = f"after_test {stage.name}"
+        return self._call(name, stage.after_test, stage.after_test, *inputs, donate=True)
+
     def end_task(self, state: State) -> State:
         def apply(state: State) -> State:
             return keep_frozen(self.frozen, state, self.method.end_task(state))

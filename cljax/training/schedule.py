@@ -44,6 +44,13 @@ class Schedule:
         """The number of steps that train on the task's data. It is 0 for a stage on memory."""
         return 0 if self.stage.steps else self.steps
 
+    @property
+    def tested_steps(self) -> list[int]:
+        """The steps that `Stage.after_test` follows: those that end an epoch or the stage."""
+        if not self.stage.after_test:
+            return []
+        return [*range(self.steps_per_epoch, self.steps, self.steps_per_epoch), self.steps]
+
     def batches(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the example indices [K, B], with −1 for padding, and epochs [K] of `steps`."""
         epochs, batches = np.divmod(self.first_batch + steps, self.steps_per_epoch)
