@@ -50,6 +50,8 @@ def _programs_of(method: Method, programs: Programs, tasks: Sequence[Task]) -> I
             others = images if stage.reads_unlabelled and tasks[task].unlabelled else None
             calls.append((stage.step, state, batch.replace(unlabelled=others), key))
             calls += [(hook, state, key) for hook in (stage.begin, stage.end) if hook]
+            if stage.after_test:
+                calls.append((stage.after_test, state, np.float32(0)))
         for function, *inputs in calls:
             if method.grow or function not in seen:
                 seen.add(function)

@@ -11,6 +11,7 @@ from cljax.config.benchmarks import RIVAL_RATES, WITH_EXEMPLARS
 from cljax.config.parameters import BatchSize, BufferSize, Candidates, Positive
 from cljax.config.registry import register
 from cljax.core import Method, PyTree, Stage, State
+from cljax.memory import Reservoir
 from cljax.objectives.classification import restrict
 from cljax.steps.exemplars import balanced_distillation, exemplar_rule, herd, stored_rows
 from cljax.steps.features import in_batches
@@ -51,6 +52,13 @@ def _is_held(ranks: jax.Array) -> jax.Array:
     return ranks % _EVERY == 1
 
 
+def _is_scored(buffer: Reservoir, classes: int) -> jax.Array:
+    """Marks the exemplars that fit the correction: the held-out ones, and a class's only one."""
+    labels = buffer.rows["labels"]
+    counts = jnp.zeros(classes).at[labels].add(buffer.filled)
+    return buffer.filled & (_is_held(buffer.rows["ranks"]) | (counts[labels] == 1))
+
+
 @register(
     "BiC",
     "exemplars and distillation, then two numbers that correct the new classes' logits",
@@ -72,7 +80,8 @@ def bic(
 
     Both terms cover the batch and replayed exemplars, which are chosen by herding. Every tenth
     exemplar of a class is held out of training, and so are as many images of each new class. After
-    a task, two numbers a and b are fitted on them, and that task's logits become a·logit + b.
+    a task, two numbers a and b are fitted on them, and that task's logits become a·logit + b. A
+    class with a single exemplar both trains on it and fits the two numbers on it.
 
     Args:
       temperature: the softmax temperature of the distillation.
@@ -99,7 +108,7 @@ def bic(
 
     def hold_out(state: State, key: jax.Array) -> State:
         buffer, pool = state.memory["buffer"], state.memory["candidates"]
-        held = (_is_held(buffer.rows["ranks"]) & buffer.filled).sum()
+        held = _is_scored(buffer, classes).sum()
         each = jnp.ceil(held / state.memory["teacher"].classes.sum().clip(1))
         members = (pool.rows["labels"][:, None] == jnp.arange(classes)) & pool.filled[:, None]
         is_early = members.cumsum(axis=0) <= jnp.minimum(each, members.sum(axis=0) // 2)
@@ -117,7 +126,9 @@ def bic(
     def with_correction(state: State) -> State:
         (rows, real), new = stored_rows(state), state.task_classes
         state = state.with_memory(corrections=state.memory["corrections"] * ~new)
-        held = jnp.concatenate([_is_held(rows["ranks"][:buffer_size]), state.memory["held_out"]])
+        held = jnp.concatenate(
+            [_is_scored(state.memory["buffer"], classes), state.memory["held_out"]]
+        )
         logits = in_batches(functools.partial(predict, state), rows["images"])
         pair = fit_correction(logits, rows["labels"], held & real, new, state.seen_classes)
         own = (pair - jnp.array([1, 0]))[:, None] * new

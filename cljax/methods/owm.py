@@ -97,7 +97,8 @@ def owm(
       weight_epochs: if above 0, the weights and σ stop changing after this many epochs of each task
         but the first. The projectors still see all epochs.
       epoch_choice: the epoch whose weights a task ends with. `test` is the authors' rule, which
-        takes the best one on the test data. Results and reports mark such a run.
+        takes the best one on the test data and ignores `weight_epochs`. Results and reports mark
+        such a run.
       head: `ridge` replaces the dense layers by a ridge regression on the square root of their
         input, which is solved in closed form. The network then trains in the first task only.
     """
@@ -113,7 +114,7 @@ def owm(
     dense_layers = [path for path in sizes if flatten_dict(shapes)[*path, "kernel"].ndim == 2]
     projection = orthogonal_projection()
     optimizer = setup.optimizer_for("sgd", lambda rate: optax.sgd(rate, momentum))
-    stops_early = 0 < weight_epochs < setup.epochs
+    stops_early = 0 < weight_epochs < setup.epochs and epoch_choice == "last"
     weight_share = weight_epochs / setup.epochs if stops_early else 1.0
 
     def alpha_of(path: LayerPath, progress: jax.Array) -> jax.Array:

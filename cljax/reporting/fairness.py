@@ -15,6 +15,11 @@ def cautions(section: Section) -> list[str]:
     groups = [group for group in section.groups if not group.is_joint]
     trained = [group for group in groups if trains(group)]
     found = [_unequal("Unequal epochs", trained, epochs_of)]
+    if any(group.looked_at_test_data for group in groups):
+        found.append(
+            "The marked runs chose their epochs on the images that score them, so their accuracy "
+            "is too high."
+        )
 
     def search_size(group: Group) -> str:
         # The groups of a validation section are themselves the settings that were tried.

@@ -51,7 +51,12 @@ class Group:
 
     @property
     def method(self) -> str:
-        return method_label(self.settings)
+        mark = " [looked at test data]" if self.looked_at_test_data else ""
+        return method_label(self.settings) + mark
+
+    @property
+    def looked_at_test_data(self) -> bool:
+        return any(run.results.get("looked_at_test_data") for run in self.runs)
 
     @property
     def buffer(self) -> int | None:

@@ -40,7 +40,8 @@ def paper_table(sections: Sequence[Section]) -> Table:
     footnote += f" † Quoted from {'; '.join(sources)}." if sources else ""
     note = (
         f"{footnote} In each column the best is bold and the second underlined, leaving out joint "
-        "training and published figures. A method with no buffer stands under every size."
+        "training, runs that looked at test data and published figures. A method with no buffer "
+        "stands under every size."
     )
     header = ["Method", *(f"buffer {each.buffer}" if each.buffer else "" for each in columns)]
     above = ["", *(each.title for each in columns)]
@@ -93,7 +94,11 @@ def _columns(section: Section) -> list[_Column]:
 def _rank(column: _Column) -> dict[str, Marked]:
     """Marks the column's best and second-best accuracies. Those equal to two decimals tie."""
     scores = {name: group.accuracy for name, group in column.groups.items()}
-    rivals = {k: round(v.mean, 2) for k, v in scores.items() if not column.groups[k].is_joint}
+    rivals = {
+        name: round(group.accuracy.mean, 2)
+        for name, group in column.groups.items()
+        if not (group.is_joint or group.looked_at_test_data)
+    }
     ranking = sorted(set(rivals.values()), reverse=True) if len(rivals) > 1 else []
     marks = dict[float | None, str](zip(ranking, ("best", "second"), strict=False))
     return {name: _mark(each, marks.get(rivals.get(name), "")) for name, each in scores.items()}

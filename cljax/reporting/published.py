@@ -29,16 +29,22 @@ Fields = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Published:
-    """One figure. `metric` is a key of `results.json`, or `ANALYSIS/LABEL` for an analysis."""
+    """One figure.
+
+    Attributes:
+      metric: a key of `results.json`, or `ANALYSIS/LABEL` for an analysis.
+      protocols: sets of further fields, with each of which a run may stand beside the figure too.
+    """
 
     fields: Fields
     metric: str
     value: Spread
     source: str
     note: str = ""
+    protocols: Sequence[Fields] = ()
 
-    def settings(self) -> Settings:
-        fields = dict(self.fields)
+    def settings(self, protocol: Fields | None = None) -> Settings:
+        fields = {**self.fields, **(protocol or {})}
         if "model.init_from" not in fields:
             return preset(fields)
         start = name_as_start(preset(fields.pop("model.init_from")))
@@ -51,7 +57,7 @@ def published_for(settings: Settings) -> list[Published]:
     for figure in FIGURES:
         if all(figure.fields[key] == settings[key] for key in ("benchmark", "method.name")):
             with contextlib.suppress(UserError):  # then no run can have those settings
-                if figure.settings() == settings:
+                if any(figure.settings(each) == settings for each in (None, *figure.protocols)):
                     found.append(figure)
     return found
 
@@ -71,6 +77,7 @@ def _table(
     rows: Sequence[tuple[Fields, str]],
     metric: str = "final_accuracy",
     note: str = "",
+    protocols: Sequence[Fields] = (),
 ) -> Iterator[Published]:
     """Yields the figures of one table in a paper.
 
@@ -80,12 +87,13 @@ def _table(
       rows: each row's config fields, and its cells as the paper prints them. An empty cell is "-".
       metric: what the cells measure.
       note: a caveat that the report prints with the figures.
+      protocols: as in `Published`.
     """
     for fields, cells in rows:
         for column, cell in zip(columns, cells.split(), strict=True):
             if cell != "-":
                 value = Spread(*map(float, cell.split("±")))
-                yield Published({**column, **fields}, metric, value, source, note)
+                yield Published({**column, **fields}, metric, value, source, note, protocols)
 
 
 def _tarc() -> Iterator[Published]:
@@ -154,8 +162,18 @@ def _s2c2il() -> Iterator[Published]:
     owm_cl, full = owm | {"method.smoothing": True}, _method("s2c2il")
     best_epoch = "Its authors' code keeps the epoch with the best test accuracy."
 
+    last_epoch = {"method.weight_epochs": 0.0}
+    rule = {"method.epoch_choice": "test"}
+    code = rule | {
+        "model.kernel_init": "pytorch",
+        "model.mean": (0.4914, 0.4824, 0.4467),
+        "model.std": (0.2471, 0.2435, 0.2616),
+    }
+    pretext = {"method.pretext_epochs": 20.0, "method.pretext_learning_rate": 1e-4}
+    protocols = last_epoch, rule, code, code | pretext
+
     def table(where: str, columns: Sequence[Fields], *rows: tuple[Fields, str]) -> list[Published]:
-        return list(_table(f"{S2C2IL}, {where}", columns, rows, POOLED, best_epoch))
+        return list(_table(f"{S2C2IL}, {where}", columns, rows, POOLED, best_epoch, protocols))
 
     yield from table(
         "Table 1",
@@ -225,7 +243,7 @@ def _s2c2il() -> Iterator[Published]:
     note = "Quoted there from other papers, with no buffer size; 200 is assumed."
     yield from _table(f"{S2C2IL}, Table 4", [_on("tiny_imagenet")], rows, note=note)
     yield from _table(OWM, [_on("disjoint_mnist")], [(_method("owm"), "94.36")], POOLED)
-    yield from _table(OWM, [cifar10], [(_method("owm"), "52.83")], POOLED, best_epoch)
+    yield from _table(OWM, [cifar10], [(_method("owm"), "52.83")], POOLED, best_epoch, protocols)
 
 
 def _comparisons() -> Iterator[Published]:

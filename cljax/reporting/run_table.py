@@ -40,6 +40,7 @@ def _row(run: Run) -> dict[str, Any]:
         "benchmark": run.settings["benchmark"],
         "seed": run.seed,
         "scored_on": results["data"].get("scored_on"),
+        "looked_at_test_data": results.get("looked_at_test_data", False),
         **{metric: results.get(metric) for metric in METRICS},
         "memory_bytes": model.get("memory_bytes"),
         "parameters": model.get("parameters"),

@@ -59,4 +59,6 @@ def results_table(results: Mapping[str, Any]) -> str:
         if key in results["data"]:
             metrics.append([name, f"{results['data'][key]:,}"])
     title = f"{run_title(results['config'])}: {results['data']['scored_on']} accuracy in percent"
+    if results.get("looked_at_test_data"):
+        title += "\nThe run chose its epochs on these images, so its accuracy is too high."
     return "\n\n".join([title, table(rows, text_columns=2), table(metrics)])

@@ -28,7 +28,7 @@ class Optimizer:
 
     Attributes:
       trained: `params -> the trainable params`.
-      first_schedule: if given together with `schedule`, replaces it in the first task.
+      first_schedule: if given, replaces `schedule` in the first task.
       first_decay: in the first task, `first_decay * params` is added to the gradients.
       movable: `state -> masks` for some of the parameters. Where a mask is false the update is 0,
         which a zero gradient does not ensure under weight decay or momentum.
@@ -76,8 +76,8 @@ class Optimizer:
         )
         update = optax.with_extra_args_support(self.transformation).update
         updates, own = update(gradients, own, params, **extra)
-        if self.schedule:
-            factor = self.schedule(batch)
+        if self.schedule or self.first_schedule:
+            factor = self.schedule(batch) if self.schedule else jnp.float32(1)
             if self.first_schedule:
                 factor = jnp.where(state.task == 0, self.first_schedule(batch), factor)
             updates = optax.tree.scale(factor, updates)

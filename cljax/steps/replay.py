@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from cljax.backends.keys import split
 from cljax.core import Batch, Metrics, PyTree, Stage, State
+from cljax.errors import UserError
 from cljax.memory import Reservoir
 from cljax.steps.setup import Setup
 from cljax.steps.supervised import Forward, Replay, Rule
@@ -51,7 +52,7 @@ def replay_rule(
     replay_batch_size: int,
     buffer_update: str = "step",
     blank_row: Callable[[], Columns] = dict,
-    columns_of: Callable[[Forward], Columns] = lambda forward: {},
+    columns_of: Callable[[Forward], Columns] | None = None,
 ) -> Rule:
     """Returns the rule that keeps a reservoir in `state.memory["buffer"]` and replays from it.
 
@@ -61,7 +62,7 @@ def replay_rule(
       replay_batch_size: the number of images to draw, without replacement, at each step.
       buffer_update: when to sample into the buffer: after each `step`, or at `task_end`.
       blank_row: `() -> one row` of any columns to store beside the images and labels.
-      columns_of: `forward -> those columns` for the current batch. Only `step` uses it.
+      columns_of: `forward -> those columns` for the current batch. It needs `step`.
     """
 
     def init_memory(params: PyTree) -> dict[str, PyTree]:
@@ -71,11 +72,14 @@ def replay_rule(
         return state.memory["buffer"].sample(replay_batch_size, key)
 
     def remember(state: State, forward: Forward, gradients: PyTree, key: jax.Array) -> State:
-        return add_batch(state, "buffer", forward.batch, key, **columns_of(forward))
+        columns = columns_of(forward) if columns_of else {}
+        return add_batch(state, "buffer", forward.batch, key, **columns)
 
     rule = Rule(init_memory=init_memory, replay=replay)
     if buffer_update == "step":
         return rule.replace(after_step=remember)
+    if columns_of:
+        raise UserError("columns_of reads a training step, so it needs buffer_update='step'.")
     setup.require_boundaries("method.buffer_update=task_end")
     return rule.replace(closing_stages=(filling_stage("buffer"),))
 

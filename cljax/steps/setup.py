@@ -79,7 +79,7 @@ class Setup(Replaceable):
       schedule: the learning-rate schedule, `batch -> factor` on the optimiser's updates.
       first_epochs: if given, replaces `epochs` in the first task.
       has_own_network: whether the backbone is a user's module.
-      first_schedule: if given together with `schedule`, replaces it in the first task.
+      first_schedule: if given, replaces `schedule` in the first task.
       first_decay: weight decay that is added to the optimiser's own in the first task.
       norm_groups: the number of groups that supervised and contrastive steps split each batch into.
         A ResNet's BatchNorm normalises each group separately.

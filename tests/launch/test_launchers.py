@@ -46,7 +46,7 @@ for reply in replies:
 class Tools:
     def __init__(self, folder):
         self.folder = folder
-        names = ("gcloud", "xpk", "docker", "sbatch", "srun", "scontrol", "python")
+        names = ("gcloud", "gcluster", "docker", "sbatch", "srun", "scontrol", "python")
         for name in (f"bin/{name}" for name in names):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(_FAKE.format(python=sys.executable, folder=str(folder)))
@@ -119,6 +119,14 @@ def test_values_pass_through_the_remote_shell_unchanged(tools):
     assert tools.shell(remote_command(call))[1] == [["python", *CLJAX]]
 
 
+def test_gke_restarts_after_a_signal_but_not_after_a_mistake(tools):
+    _, (call,) = tools.launch("gke.py", "run", *GKE, "--", *TRAIN)
+    flags = dict(word.split("=", 1) for word in call[3:])
+    assert call[:3] == ["gcluster", "job", "submit"] and flags["--location"] == "z"
+    exit_codes = set(flags["--restart-on-exit-codes"].split(","))
+    assert {"129", "137", "143"} <= exit_codes and not {"0", "1", "2", "130"} & exit_codes
+
+
 def test_a_preempted_pod_is_made_anew_and_the_run_resumed(tools):
     no_capacity = ["create", 1, ""]
     replies = [pod(None), no_capacity, pod(None), *training_ends_with(255), pod("PREEMPTED")]
@@ -186,7 +194,7 @@ def test_the_slurm_job_requeues_only_when_stopped_from_outside(
         (["tpu.py", "run", *POD, "--", "--config=tarc", "--workdir=runs/a"], "gs://BUCKET"),
         (["tpu.py", "create", *PLACE], "needs --type"),
         (["gke.py", "run", *GKE, "--", *TRAIN, "--config.data.source=$(X)"], "cannot hold"),
-        (["gke.py", "delete", *GKE, "--name="], "must not be empty"),
+        (["gke.py", "delete", *GKE, "--name="], "1 to 28"),
         (["slurm.py"], "name what to train"),
         (["local.py", "--processes=0", "--", *TRAIN], "at least 1"),
     ],

@@ -55,6 +55,22 @@ def test_bics_pair_is_the_minimum_of_the_class_balanced_cross_entropy():
     np.testing.assert_allclose(found, minimize(loss, [1, 0]).x, atol=1e-3)
 
 
+def test_bic_corrects_with_one_exemplar_of_each_class():
+    walk = Walk(bic(SETUP, 2, 2, candidates=8))
+    stored = jax.tree.map(np.array, walk.learn(FIRST).memory["buffer"].rows)
+    assert sorted(stored["labels"]) == [0, 1]
+    walk.next_task(NEW)
+    walk.step(SECOND, stage=0)
+    walk.apply(walk.method.stages(1)[0].end)
+    images = np.concatenate([IMAGES[:2], stored["images"]])  # one image of each new class
+    plain = hand.logits(hand.on_host(walk.state.params), images)
+    labels, everything = np.append(LABELS[:2], stored["labels"]), np.ones(4, bool)
+    a, b = fit_correction(plain, labels, everything, np.isin(range(4), NEW), everything)
+    corrections = walk.end_task().memory["corrections"]
+    assert corrections[:, 2].any()
+    np.testing.assert_allclose(corrections[:, 2], [a - 1, b], atol=0.02)
+
+
 def test_bic_trains_without_the_held_out_images_and_corrects_new_classes_on_them():
     walk = Walk(bic(SETUP, 8, 8, candidates=8))
     first = walk.learn(FIRST)

@@ -155,6 +155,18 @@ def test_unequal_epochs_and_memory_are_said(tmp_path):
     ]
 
 
+def test_a_run_that_looked_at_test_data_is_marked_and_wins_nothing(tmp_path):
+    fields = {"method.epoch_choice": "test"}
+    write_run(tmp_path / "rule", "s2c2il:cifar10", 60.0, fields=fields)
+    amend(tmp_path / "rule", looked_at_test_data=True, pooled_accuracy=60.0)
+    write_run(tmp_path / "owm", "owm:cifar10", 50.0)
+    write_run(tmp_path / "sgd", "sgd:cifar10", 20.0)
+    text = formats.as_markdown(paper_table(sections(tmp_path))).replace("\\", "")
+    assert "| S²C²IL [looked at test data] | 60.00 |" in text and "| OWM | **50.00** |" in text
+    assert "61.64" in text
+    assert any("too high" in caution for caution in cautions(sections(tmp_path)[0]))
+
+
 def test_results_are_one_table_for_pandas_and_polars(runs, tmp_path):
     table = cljax.results(runs)
     frame = table.to_pandas()

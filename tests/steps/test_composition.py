@@ -17,6 +17,7 @@ from cljax.core import Method, Stage
 from cljax.errors import Interrupted
 from cljax.methods import Rule, chain, der, er, ewc, oewc, sgd, supervised, tarc
 from cljax.methods import with_weight_average as averaged
+from cljax.steps.replay import replay_rule
 from cljax.steps.supervised import mean_cross_entropy
 from cljax.testing import digit_tasks
 
@@ -178,3 +179,11 @@ def test_a_method_that_grows_resumes_and_is_given_the_task(tmp_path, monkeypatch
     for folder in "ab":  # from within the grown task, and from before it
         resumed = cljax.fit(a_branch_for_each_task, TASKS, workdir=tmp_path / folder)
         chex.assert_trees_all_equal(resumed.state, whole.state)
+
+
+def test_columns_of_a_step_are_refused_where_no_step_fills_the_buffer():
+    def rule(setup):
+        return replay_rule(setup, 8, 4, "task_end", columns_of=lambda forward: {})
+
+    with pytest.raises(cljax.UserError, match="columns_of"):
+        cljax.fit(lambda setup: supervised(setup, rule(setup)), digit_tasks())

@@ -15,13 +15,14 @@ from support import leaves, tiny_config
 
 import cljax
 from cljax import UserError
-from cljax.core import Method, Stage
+from cljax.core import Method, Stage, State
 from cljax.errors import Interrupted
 from cljax.experiment import preparing
 from cljax.experiment.methods import build_optimizer
 from cljax.learner.network import Network
 from cljax.methods import oewc, owm, sgd, si, tarc, with_weight_average
 from cljax.models.mlp import MLP
+from cljax.steps.optimizer import Optimizer
 from cljax.testing import digit_tasks
 from cljax.training.loop import Loop, Position
 
@@ -179,3 +180,11 @@ def test_frozen_weights_are_written_once_and_read_only_for_a_new_state(
     programs = Network.of(cljax.load(moved).store.version()).programs
     kept = preparing.load_state(moved / "tasks" / "2", programs.abstract_state)[0]
     chex.assert_trees_all_equal(kept, end)
+
+
+def test_a_first_schedule_needs_no_later_one():
+    optimizer = Optimizer("sgd", optax.sgd(1.0), first_schedule=lambda batch: 0.25)
+    ones = {"w": np.ones(1, np.float32)}
+    for task, factor in ((0, 0.25), (1, 1.0)):
+        state = State(ones, {}, {}, {}, np.int32(task), None, None)
+        assert optimizer.updates(state, None, ones, ones)[0]["w"] == -factor
