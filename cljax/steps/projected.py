@@ -35,7 +35,12 @@ def mean_inputs(
 ) -> PerLayer:
     """Returns the mean inputs that `backward` would, from a forward pass alone."""
     forward = _training_forward(setup, state, batch, key, options)
-    return with_mean_inputs(lambda: forward(state.params), batch.mask)[1]
+
+    def rows_of(params: PyTree) -> PerLayer:
+        return with_mean_inputs(lambda: forward(params), batch.mask)[1]
+
+    # A CPU uses its faster convolutions only under differentiation. XLA drops the unused pullback.
+    return jax.vjp(rows_of, state.params)[0]
 
 
 def backward(
