@@ -41,6 +41,7 @@ _PRESETS = {
         "method.sigma_ratio": 0.95,
         "method.smoothing_epochs": 1,
     },
+    "cifar10": {"method.weight_epochs": 5.0},  # chosen on validation data
     "cifar10_small": {"method.pretext_epochs": 4.0},
     "images": {"method.pretext_epochs": 5.0},
     "svhn": {"method.penalty_a": 5.0, "method.penalty_b": 12.0},

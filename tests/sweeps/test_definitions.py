@@ -36,7 +36,9 @@ def test_the_shipped_sweeps_cover_every_figure_of_both_papers(jobs_of):
     swept = {settings(job) for name in shipped_names() for job in jobs_of(name)}
     figures = [figure for figure in FIGURES if figure.source.startswith((TARC, S2C2IL))]
     assert figures
-    assert [figure for figure in figures if key_of(figure.settings()) not in swept] == []
+    for figure in figures:
+        protocols = None, *figure.protocols[:2]  # the last epoch, or the authors' rule
+        assert any(key_of(figure.settings(each)) in swept for each in protocols), figure
 
 
 def test_two_sweeps_share_their_common_runs(jobs_of):
