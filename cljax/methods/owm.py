@@ -172,7 +172,8 @@ def owm(
     def protect(state: State, batch: Batch, key: jax.Array) -> tuple[State, Metrics]:
         rows = mean_inputs(setup, state, batch, key, blur(state))
         rows, alpha = covered(rows, weight_share + batch.progress * (1 - weight_share))
-        projectors = protect_inputs(state.memory["projectors"], state.params, rows, alpha)
+        trained = setup.trained(state.params)
+        projectors = protect_inputs(state.memory["projectors"], trained, rows, alpha)
         return state.with_memory(projectors=projectors), {}
 
     def diagnostics(state: State) -> Metrics:
