@@ -59,7 +59,7 @@ def test_the_documented_imports_work_in_a_new_process():
     ],
 )
 def test_a_config_keeps_the_folders_that_it_had(spec, workdir, name):
-    # A sweep finds a run by the digest in its name, whatever the preset has become.
+    # A sweep finds a run by its stored config, so the name may show a change from the preset.
     earlier_preset = {"method.weight_epochs": 0} if spec.startswith("s2c2il") else {}
     config = resolve(cljax.load_config(spec, earlier_preset))
     assert (default_workdir(config), folder_name(config)) == (workdir, name)
