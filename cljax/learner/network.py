@@ -173,8 +173,6 @@ def first_version(config: ConfigDict, spec: DataSpec, examples: Examples) -> Ver
     task = _task(examples)
     spec = make_spec(config, task, spec.class_names, spec.image_format)
     programs = make_programs(config, spec)
-    if programs.method.looks_at_test_data(1):
-        raise UserError("A taught model has no test data to choose an epoch on. Drop that setting.")
     method, state = programs.method, programs.init()
     if not isinstance(method, ClosedForm):
         version = Version(config, spec, "trained", precision=config.model.dtype)
@@ -217,6 +215,11 @@ def _resize(array: np.ndarray, like: jax.ShapeDtypeStruct) -> np.ndarray:
 
 
 def _train(programs: Programs, settings: ConfigDict, task: Task, state: State, index: int) -> State:
+    if programs.method.looks_at_test_data(index + 1):
+        raise UserError(
+            "This method chooses its epochs on test data, and a taught model has no test data. "
+            "Start a model without method.epoch_choice=test."
+        )
     loop = Loop(programs, options_of(settings), [task], state)
     with progress_bar(sum(schedule.steps for schedule in loop.schedules(task, index))) as bar:
         for chunk in loop.learn(task, Position(task=index)):

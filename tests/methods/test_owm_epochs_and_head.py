@@ -67,6 +67,8 @@ def test_the_rule_scores_its_best_epoch_resumes_exactly_and_is_marked(
 
     assert results["looked_at_test_data"] and "too high" in results_table(results)
     assert cljax.results(tmp_path / "runs")["looked_at_test_data"].to_pylist() == [True]
+    with pytest.raises(cljax.UserError, match="no test data"):
+        cljax.learn(tmp_path / "cut", digits, again=True)
 
 
 def test_seeds_that_share_a_program_each_keep_their_own_best_epoch(digits, tmp_path):
